@@ -1,0 +1,193 @@
+"""Time the whole layer, router included, beside transformers' MoE block and the floor.
+
+    python benchmarks/layer.py                    # every shape
+    python benchmarks/layer.py --only fine --compiled false
+"""
+
+import json
+import statistics
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from floor import dense_mlps
+from jsonargparse import auto_cli
+from timing import hardware, interleaved, peak_megabytes, table
+from torch import Tensor, nn
+from transformers import Qwen3MoeConfig
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
+
+import bidroute
+from bidroute import BiddingRouter, FeedForwardExperts, MixtureOfExperts, TopKRouter
+
+
+class Shape(NamedTuple):
+    kind: str
+    dim: int
+    hidden: int
+    experts: int
+    k: int
+    tokens: int
+    skewed: bool = False
+
+
+SHAPES = [
+    Shape("few", 512, 256, 64, 8, 1),
+    Shape("few", 512, 256, 64, 8, 8),
+    Shape("few", 512, 256, 64, 8, 64),
+    Shape("few", 512, 1024, 8, 2, 1),
+    Shape("few", 512, 1024, 8, 2, 32),
+    Shape("fine", 512, 256, 64, 8, 256),
+    Shape("fine", 512, 256, 64, 8, 1024),
+    Shape("fine", 256, 128, 64, 8, 2048),
+    Shape("fine", 256, 128, 64, 8, 2048, skewed=True),
+    Shape("fine", 384, 96, 128, 8, 4096),
+    Shape("fine", 256, 128, 64, 4, 16384),
+    Shape("coarse", 512, 1024, 8, 2, 2048),
+    Shape("coarse", 512, 1024, 8, 2, 2048, skewed=True),
+]
+# batched_mm copies an expert's weights for every winner. Past this it only fills the memory.
+BATCHED_BYTES = 2e8
+
+
+def peer(shape: Shape, layer: MixtureOfExperts, implementation: str) -> nn.Module:
+    config = Qwen3MoeConfig(
+        hidden_size=shape.dim,
+        moe_intermediate_size=shape.hidden,
+        num_experts=shape.experts,
+        num_experts_per_tok=shape.k,
+        norm_topk_prob=True,
+        experts_implementation=implementation,
+    )
+    block = Qwen3MoeSparseMoeBlock(config)
+    weights = {
+        "gate.weight": layer.router.weight,
+        "experts.gate_up_proj": layer.experts.up,
+        "experts.down_proj": layer.experts.down,
+    }
+    # Copies: a rival that shared our weights would find them in the cache.
+    block.load_state_dict({name: w.detach().clone() for name, w in weights.items()}, assign=True)
+    return block
+
+
+def rivals(shape: Shape, draw: Callable[[int], Tensor], compiled: bool) -> dict[str, nn.Module]:
+    x, size = draw(shape.tokens), (shape.dim, shape.experts)
+    experts = partial(FeedForwardExperts, shape.dim, shape.hidden, shape.experts)
+    topk = MixtureOfExperts(experts(), TopKRouter(*size, shape.k, scale=1)).to(x)
+    bidding = MixtureOfExperts(experts(), BiddingRouter(*size)).to(x)
+    bidding.router.weight.data.copy_(topk.router.weight)
+    bidroute.calibrate(bidding, [draw(4096)])
+    bidroute.set_compute(bidding, shape.k / shape.experts)
+
+    names = ["eager", "grouped_mm"]
+    if shape.tokens * shape.k * topk.experts.up[0].nbytes < BATCHED_BYTES:
+        names.append("batched_mm")
+    peers = {f"peer {name}": peer(shape, topk, name) for name in names}
+    if compiled:
+        torch.compiler.reset()
+        # The eager loop breaks the graph, and grouped_mm compiles only in bfloat16.
+        for name in names[1 if x.dtype == torch.bfloat16 else 2 :]:
+            peers[f"compiled {name}"] = torch.compile(peer(shape, topk, name), dynamic=False)
+    with torch.no_grad():
+        check_agreement(topk, peers, x)
+    floors = dense_mlps(shape.dim, shape.k * shape.hidden, x)
+    if shape.k / shape.experts == 0.25:
+        peers |= {f"full {i}": m for i, m in enumerate(dense_mlps(shape.dim, 4 * shape.k * shape.hidden, x))}
+    return {"top-k": topk, "bidding": bidding, **peers, **{f"floor {i}": m for i, m in enumerate(floors)}}
+
+
+def check_agreement(ours: nn.Module, peers: dict[str, nn.Module], x: Tensor) -> None:
+    expected, tolerance = ours(x).float(), 1e-4 if x.dtype == torch.float32 else 0.03
+    for name, module in peers.items():
+        errors = (module(x) - expected).norm(dim=-1) / expected.norm(dim=-1)
+        # The peer rounds its logits to bfloat16, so some tokens choose another k-th expert.
+        strays = 0.002 if x.dtype == torch.float32 else 0.1
+        if (errors > tolerance).sum() > strays * errors.numel() + (x.dtype != torch.float32):
+            raise RuntimeError(f"{name} disagrees with our layer: relative errors {errors}")
+
+
+def run(module: nn.Module, train: bool, x: Tensor) -> None:
+    with torch.set_grad_enabled(train):
+        y = module(x.requires_grad_(train))
+    if train:
+        y.backward(x.detach())
+        module.zero_grad()
+
+
+def measure(
+    shape: Shape, dtype: torch.dtype, device: torch.device, compiled: bool, seconds: float
+) -> list[dict[str, Any]]:
+    torch.manual_seed(0)
+    # A direction that all tokens share makes some experts several times as popular as others.
+    lean = 0.7 * torch.randn(shape.dim) * shape.skewed
+
+    def draw(tokens: int = shape.tokens) -> Tensor:
+        return (torch.randn(1, tokens, shape.dim) + lean).to(device, dtype)
+
+    modules, rows = rivals(shape, draw, compiled), []
+    for train in [False, True] if shape.kind != "few" or shape.tokens >= 32 else [False]:
+        calls = {name: partial(run, module, train) for name, module in modules.items()}
+        times = interleaved(calls, draw, seconds=seconds)
+        row = {"shape": shape, "dtype": str(dtype)[6:], "pass": "train" if train else "infer"}
+        row["ms"] = times
+        if train:
+            best = min((name for name in times if name.startswith("peer")), key=times.__getitem__)
+            row["peak_mb"] = {
+                name: peak_megabytes(partial(calls[name], draw()), device) for name in ("top-k", best)
+            }
+            row["gradient_mb"] = sum(p.nbytes for p in modules["top-k"].parameters()) / 1e6
+        rows.append(row)
+    return rows
+
+
+def summary(row: dict[str, Any]) -> dict[str, Any]:
+    shape, times = row["shape"], row["ms"]
+    best = {
+        kind: min(found)
+        for kind in ("peer", "compiled", "floor", "full")
+        if (found := [ms for name, ms in times.items() if name.startswith(kind)])
+    }
+    line = {"shape": f"{shape[1:6]}{' skewed' * shape.skewed}", "dtype": row["dtype"]}
+    line |= {"pass": row["pass"], "top-k": times["top-k"], "bidding": times["bidding"]}
+    line |= {kind: best.get(kind, "") for kind in ("peer", "compiled", "floor")}
+    line["peer ÷ top-k"] = best["peer"] / times["top-k"]
+    line["top-k ÷ floor"] = times["top-k"] / best["floor"] if shape.tokens >= 1024 else ""
+    line["top-k ÷ full"] = times["top-k"] / best["full"] if "full" in best else ""
+    line["peak MB"] = " / ".join(f"{mb:.0f}" for mb in row.get("peak_mb", {}).values())
+    return line
+
+
+def main(
+    only: str = "",
+    compiled: bool = True,
+    seconds: float = 1.5,
+    device: str = "cuda" if torch.cuda.is_available() else "cpu",
+    out: Path = Path("runs/layer.json"),
+) -> None:
+    """Time the layer.
+
+    Args:
+        only: Run just the shapes of one kind: few, fine or coarse.
+        compiled: Whether to time the peer under torch.compile too, which needs a C++ compiler.
+        seconds: The least time to spend on each row.
+    """
+    rows = []
+    for dtype, shape in product([torch.float32, torch.bfloat16], SHAPES):
+        if only in shape.kind:
+            print(shape, dtype, flush=True)
+            rows += measure(shape, dtype, torch.device(device), compiled, seconds)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    out.write_text(json.dumps({"hardware": hardware(), "rows": rows}, indent=1))
+    print(f"\n{hardware()}. Shapes are (dim, hidden, experts, k, tokens); times are ms.\n")
+    print(table([summary(row) for row in rows]), end="\n\n")
+    for kind, mode in dict.fromkeys((row["shape"].kind, row["pass"]) for row in rows):
+        lines = [summary(r) for r in rows if (r["shape"].kind, r["pass"]) == (kind, mode)]
+        means = [statistics.geometric_mean(x["peer"] / x[ours] for x in lines) for ours in ("top-k", "bidding")]
+        print(f"{kind}, {mode}: top-k {means[0]:.2f}×, bidding {means[1]:.2f}× the fastest eager peer")
+
+
+if __name__ == "__main__":
+    auto_cli(main)

@@ -1,0 +1,72 @@
+"""Fair timing on a noisy machine: rivals take turns, and every call gets a new input."""
+
+import platform
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+
+def interleaved(
+    rivals: Mapping[str, Callable[[Any], object]],
+    draw: Callable[[], Any],
+    *,
+    seconds: float,
+    warm_up: int = 3,
+    rounds: int = 5,
+) -> dict[str, float]:
+    """Return each rival's median milliseconds, from at least `rounds` calls on inputs from `draw`."""
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    order, done, deadline = list(rivals), 0, time.perf_counter() + seconds
+    while done < warm_up + rounds or time.perf_counter() < deadline:
+        random.shuffle(order)  # So that no rival always inherits the same one's cache and heap.
+        for name in order:
+            x = draw()
+            start = _now()
+            rivals[name](x)
+            times[name].append(_now() - start)
+        done += 1
+    return {name: 1e3 * statistics.median(each[warm_up:]) for name, each in times.items()}
+
+
+def peak_megabytes(run: Callable[[], object], device: torch.device) -> float:
+    """The most memory that `run` has allocated at once."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        run()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
+    return torch.tensor([0, *changes]).cumsum(0).max().item() / 1e6
+
+
+def hardware() -> str:
+    cpu = torch.cpu.get_capabilities().get("cpu_name", platform.processor())
+    gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+    return f"{cpu}, {torch.get_num_threads()} threads{gpu}, torch {torch.__version__}"
+
+
+def table(rows: list[dict[str, Any]]) -> str:
+    """Rows as a Markdown table."""
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    cells = [[_cell(row.get(name, "")) for name in columns] for row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in [columns, ["---"] * len(columns), *cells])
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.3g}" if abs(value) < 100 else f"{value:.0f}"
+    return str(value)
+
+
+def _now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()

@@ -1,0 +1,91 @@
+"""BidNet: a shared trunk and a cheap first guess, then a second look from the towers that win."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bidroute import BiddingRouter, DenseRouter, MixtureOfExperts, TopKRouter
+
+
+def conv(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, padding=1, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+
+
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+def tower(inputs: int, width: int, depth: int, classes: int) -> nn.Sequential:
+    """From the trunk's 16×16 features to logits, through stages at 8×8 and 4×4."""
+    return nn.Sequential(
+        conv(inputs, width, stride=2),
+        Residual(*(conv(width, width) for _ in range(depth))),
+        conv(width, 2 * width, stride=2),
+        Residual(*(conv(2 * width, 2 * width) for _ in range(depth))),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(2 * width, classes),
+    )
+
+
+class Static(nn.Module):
+    """The trunk and one head: BidNet's first guess, and at larger widths its static baseline."""
+
+    def __init__(self, trunk: int, width: int, depth: int, classes: int) -> None:
+        super().__init__()
+        self.trunk = nn.Sequential(conv(3, trunk, size=4, stride=2), conv(trunk, trunk))
+        self.head = tower(trunk, width, depth, classes)
+
+    def features(self, images: Tensor) -> Tensor:
+        """`images` are [batch, 32, 32, 3] bytes, which makes every activation channels-last."""
+        return self.trunk(images.permute(0, 3, 1, 2) / 64 - 2)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.features(images))
+
+    def loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        return cross_entropy(self(images), labels)
+
+
+class BidNet(Static):
+    def __init__(
+        self, routing_type: str, trunk: int, guess: int, towers: Sequence[int], classes: int
+    ) -> None:
+        super().__init__(trunk, guess, 1, classes)
+        self.fitted = routing_type == "fitted"
+        size = 2 * classes, len(towers)
+        router = {
+            "dense": lambda: DenseRouter(*size),
+            "topk": lambda: TopKRouter(*size, k=1),
+            "softmax": lambda: BiddingRouter(*size, min_experts=0),
+            "fitted": lambda: BiddingRouter(*size, bids="value"),
+        }[routing_type]()
+        experts = [tower(trunk, width, 2, classes) for width in towers]
+        self.towers = MixtureOfExperts(experts, router, example_input=torch.zeros(1, trunk, 16, 16))
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.features(images)
+        guess = self.head(features)
+        # The router sees which classes the first guess wavers between, and how much.
+        odds = guess.detach().float().softmax(-1)
+        doubts = torch.cat([odds, odds.sort(-1).values], dim=-1)
+        second_look, routing = self.towers(features, route_on=doubts, return_routing=True)
+        return (guess + second_look) / (1 + routing.weights.sum(-1, keepdim=True))
+
+    def loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        if not self.fitted:
+            return super().loss(images, labels)
+        # Every tower learns from every image. The bids are fitted afterwards.
+        features = self.features(images)
+        logits = [part(features).float() for part in (self.head, *self.towers.experts)]
+        ensemble = torch.stack(logits[1:]).mean(0).detach().softmax(-1)
+        lesson = F.cross_entropy(logits[0], ensemble)
+        return sum(cross_entropy(each, labels) for each in logits) + lesson
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits.float(), labels, label_smoothing=0.1)

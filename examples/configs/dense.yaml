@@ -1,0 +1,1 @@
+routing_type: dense

@@ -1,0 +1,2 @@
+routing_type: fitted
+target_compute: 0.2

@@ -1,0 +1,27 @@
+"""PyTorch routing layers in which experts bid for each input and compute has a price."""
+
+from bidroute.calibration import calibrate, set_compute
+from bidroute.controller import LagrangianComputeController
+from bidroute.experts import FeedForwardExperts
+from bidroute.fitting import fit_bids
+from bidroute.masks import bind_mask
+from bidroute.mixture import MixtureOfExperts
+from bidroute.routers import BiddingRouter, DenseRouter, Routing, TopKRouter
+from bidroute.usage import LayerUsage, Usage, track
+
+__all__ = [
+    "BiddingRouter",
+    "DenseRouter",
+    "FeedForwardExperts",
+    "LagrangianComputeController",
+    "LayerUsage",
+    "MixtureOfExperts",
+    "Routing",
+    "TopKRouter",
+    "Usage",
+    "bind_mask",
+    "calibrate",
+    "fit_bids",
+    "set_compute",
+    "track",
+]

@@ -1,0 +1,105 @@
+"""Stacked MLP experts: the fast path."""
+
+import torch
+from einops import repeat
+from torch import Tensor, nn
+from torch.types import Device
+
+from bidroute import checks, kernels
+from bidroute.precision import autocasts, linear_dtype
+
+
+class FeedForwardExperts(nn.Module):
+    """`num_experts` two-layer MLPs of one size, stacked so that fast kernels can run them.
+
+    Args:
+        dim: Features that go in and come out.
+        hidden_dim: Hidden units of each expert.
+        num_experts: How many experts there are.
+        activation: `"swiglu"`, `"geglu"` or `"geglu_tanh"`, which are gated; or `"silu"`,
+            `"gelu"`, `"gelu_tanh"`, `"relu"` or `"relu2"`.
+        bias: Whether both projections have biases.
+
+    Attributes:
+        up: [experts, hidden_dim, dim]. Gated experts have twice the rows: gate, then value.
+        down: [experts, dim, hidden_dim].
+
+    Example:
+        >>> experts = FeedForwardExperts(16, 32, num_experts=2)
+        >>> won = torch.tensor([[True, False], [True, True]])
+        >>> experts(torch.randn(2, 16), won, weights=won * 0.5).shape
+        torch.Size([2, 16])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        hidden_dim: int,
+        num_experts: int,
+        *,
+        activation: str = "swiglu",
+        bias: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.dim = checks.whole("dim", dim)
+        self.hidden_dim = checks.whole("hidden_dim", hidden_dim)
+        self.num_experts = checks.whole("num_experts", num_experts)
+        self.activation = checks.choice("activation", activation, kernels.ACTIVATIONS)
+        width = hidden_dim * (2 if kernels.ACTIVATIONS[activation].gated else 1)
+
+        def stack(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
+
+        self.up = stack(width, dim)
+        self.down = stack(dim, hidden_dim)
+        self.up_bias = stack(width) if bias else None
+        self.down_bias = stack(dim) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Initialise each expert as `nn.Linear` would."""
+        for parameter, fan_in in zip(self._stacks(), [self.dim, self.hidden_dim] * 2, strict=True):
+            if parameter is not None:
+                nn.init.uniform_(parameter, -(fan_in**-0.5), fan_in**-0.5)
+
+    def __len__(self) -> int:
+        return self.num_experts
+
+    def measure(self, example: Tensor) -> list[float]:
+        """Return each expert's FLOPs for one item of the batch `example`."""
+        self._check(example)
+        return [float(self._stacks().flops * example.shape[1:-1].numel())] * self.num_experts
+
+    def forward(self, x: Tensor, won: Tensor, weights: Tensor) -> Tensor:
+        """Run `x` [items, ..., dim] through the experts that it `won` [items, experts]."""
+        self._check(x)
+        parameters = self._stacks()
+        if x.dtype != parameters.up.dtype and not (autocasts(x) and x.is_floating_point()):
+            raise TypeError(
+                f"FeedForwardExperts expected {parameters.up.dtype} input like its weights, got "
+                f"{x.dtype}. Cast one of them, or use torch.autocast."
+            )
+        x = x.to(linear_dtype(x))
+        if x.ndim == 2:
+            return kernels.feed_forward(x, won, weights, parameters, self.activation)
+        vectors = x.flatten(1, -2)
+        won, weights = (repeat(t, "n e -> (n v) e", v=vectors.shape[1]) for t in (won, weights))
+        out = kernels.feed_forward(vectors.flatten(0, 1), won, weights, parameters, self.activation)
+        return out.view(x.shape)
+
+    def _stacks(self) -> kernels.Parameters:
+        return kernels.Parameters(self.up, self.down, self.up_bias, self.down_bias)
+
+    def _check(self, x: Tensor) -> None:
+        if x.ndim < 2 or x.shape[-1] != self.dim:
+            raise ValueError(
+                f"FeedForwardExperts expected shape [items, ..., {self.dim}], got {list(x.shape)}"
+            )
+
+    def extra_repr(self) -> str:
+        return (
+            f"dim={self.dim}, hidden_dim={self.hidden_dim}, num_experts={self.num_experts}, "
+            f"activation={self.activation!r}, bias={self.up_bias is not None}"
+        )

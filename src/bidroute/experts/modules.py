@@ -1,0 +1,96 @@
+"""Any modules as experts."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bidroute.precision import linear_dtype
+from bidroute.probing import evaluating, probe
+
+
+class ExpertList(nn.ModuleList):
+    """Calls each module on the items that it won. `MixtureOfExperts` wraps a sequence in one."""
+
+    def __init__(self, modules: Iterable[nn.Module] | None = None) -> None:
+        super().__init__(modules)
+        # From an item's shape to its output's, for batches in which no expert runs.
+        self._output_shapes: dict[torch.Size, torch.Size] = {}
+
+    def measure(self, example: Tensor) -> list[float]:
+        """Return each expert's FLOPs for one item of the batch `example`."""
+        results = [probe(expert, example) for expert in self]
+        shape = None
+        for index, (y, _) in enumerate(results):
+            shape = _checked_shape(index, y, len(example), shape)
+            self._output_shapes[example.shape[1:]] = shape
+        return [flops / len(example) for _, flops in results]
+
+    def forward(self, x: Tensor, won: Tensor, weights: Tensor) -> Tensor:
+        """Run `x` [items, ...] through the experts that it `won` [items, experts]."""
+        winners = won.T.nonzero()[:, 1].split(won.sum(0).tolist())
+        results, idle, shape = [], [], None
+        for index, (expert, items) in enumerate(zip(self, winners, strict=True)):
+            if len(items) == 0:
+                idle += expert.parameters() if torch.is_grad_enabled() else ()
+                continue
+            y = _call(expert, _take(x, items))
+            shape = _checked_shape(index, y, len(items), shape)
+            results.append((items, y, weights[:, index].index_select(0, items)))
+
+        if shape is None:
+            if x.shape[1:] not in self._output_shapes:
+                self.measure(x.new_zeros(1, *x.shape[1:]))
+            shape = self._output_shapes[x.shape[1:]]
+            idle += x, weights
+        like = x if x.is_floating_point() else results[0][1] if results else weights
+        out = zeros_from(idle, (len(x), *shape), linear_dtype(like), x.device)
+        for items, y, weight in results:
+            out.index_add_(0, items, y.to(out.dtype) * weight.to(out.dtype).view(-1, *[1] * len(shape)))
+        return out
+
+
+def zeros_from(
+    sources: Iterable[Tensor], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Zeros that send zero gradients to `sources`: DDP waits for one from every parameter."""
+    out: Tensor = _Zeros.apply(shape, dtype, device, *(t for t in sources if t.requires_grad))
+    return out
+
+
+class _Zeros(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shape: tuple[int, ...], dtype: Any, device: Any, *sources: Tensor) -> Any:
+        ctx.save_for_backward(*sources)
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *map(torch.zeros_like, ctx.saved_tensors)
+
+
+def _take(x: Tensor, items: Tensor) -> Tensor:
+    if x.ndim == 4 and x.stride(1) == 1:  # Keep channels last, which convolutions prefer.
+        return x.movedim(1, -1).index_select(0, items).movedim(-1, 1)
+    return x.index_select(0, items)
+
+
+def _call(expert: nn.Module, x: Tensor) -> Any:
+    if len(x) > 1 or not expert.training:
+        return expert(x)
+    # One item has no batch statistics, and BatchNorm1d would raise: use the running ones.
+    with evaluating(m for m in expert.modules() if isinstance(m, nn.BatchNorm1d)):
+        return expert(x)
+
+
+def _checked_shape(index: int, y: object, items: int, expected: torch.Size | None) -> torch.Size:
+    if not isinstance(y, Tensor):
+        raise TypeError(f"Expert {index} must return a tensor, got {type(y).__name__}")
+    wanted = [items, *(y.shape[1:] if expected is None else expected)]
+    if list(y.shape) != wanted:
+        raise ValueError(
+            f"Expert {index} returned shape {list(y.shape)} for {items} item(s), expected "
+            f"{wanted}. All experts must return one output of the same shape for each item."
+        )
+    return y.shape[1:]

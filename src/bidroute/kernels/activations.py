@@ -1,0 +1,54 @@
+"""Activations with their derivatives, for kernels that run outside autograd."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Activation:
+    """Maps [..., U] to [..., H]. A gated one computes `function(gate) * value`."""
+
+    function: Callable[[Tensor], Tensor]
+    derivative: Callable[[Tensor, Tensor], Tensor]  # (gradient of the output, input)
+    gated: bool = False
+
+    def __call__(self, pre: Tensor) -> Tensor:
+        if not self.gated:
+            return self.function(pre)
+        gate, value = pre.chunk(2, dim=-1)
+        return self.function(gate).mul_(value)
+
+    def with_backward(self, pre: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """Return the output, and a function from its gradient to that of `pre`."""
+        if not self.gated:
+            return self.function(pre), lambda grad: self.derivative(grad, pre)
+        gate, value = pre.chunk(2, dim=-1)
+        opened = self.function(gate)
+        return opened * value, lambda grad: torch.cat(
+            [self.derivative(grad * value, gate), grad * opened], dim=-1
+        )
+
+
+_SILU = Activation(F.silu, aten.silu_backward.default)
+_GELU = Activation(F.gelu, aten.gelu_backward.default)
+_GELU_TANH = Activation(
+    partial(F.gelu, approximate="tanh"), partial(aten.gelu_backward.default, approximate="tanh")
+)
+
+ACTIVATIONS = {
+    "swiglu": replace(_SILU, gated=True),
+    "geglu": replace(_GELU, gated=True),
+    "geglu_tanh": replace(_GELU_TANH, gated=True),
+    "silu": _SILU,
+    "gelu": _GELU,
+    "gelu_tanh": _GELU_TANH,
+    "relu": Activation(F.relu, lambda grad, x: aten.threshold_backward.default(grad, x, 0)),
+    "relu2": Activation(lambda x: F.relu(x).square(), lambda grad, x: 2 * grad * F.relu(x)),
+}

@@ -1,0 +1,21 @@
+"""What every kernel must compute, in plain differentiable torch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bidroute.kernels.activations import ACTIVATIONS
+from bidroute.kernels.parameters import Parameters
+
+
+def feed_forward(
+    x: Tensor, won: Tensor, weights: Tensor, parameters: Parameters, activation: str
+) -> Tensor:
+    """Sum each item's winners, one expert at a time. Slow, but differentiable to any order."""
+    out = torch.zeros_like(x)
+    stacks = [[None] * won.shape[1] if p is None else p.to(x.dtype).unbind() for p in parameters]
+    for expert, (up, down, up_bias, down_bias) in enumerate(zip(*stacks, strict=True)):
+        items = won[:, expert].nonzero().squeeze(1)
+        y = F.linear(ACTIVATIONS[activation](F.linear(x[items], up, up_bias)), down, down_bias)
+        out = out.index_add(0, items, y * weights[items, expert, None].to(x.dtype))
+    return out

@@ -1,0 +1,32 @@
+"""Which dtype things have under autocast and after `model.half()`."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Self, override
+
+
+class FullPrecisionBuffers(nn.Module):
+    """A module whose own buffers follow it to a device, but stay float32."""
+
+    @override
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)
+        for name, after in self.named_buffers(recurse=False):
+            if after.dtype != before[name].dtype:
+                setattr(self, name, before[name].to(after.device))
+        return self
+
+
+def autocasts(x: Tensor) -> bool:
+    """Whether autocast is on for the device of `x`."""
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def linear_dtype(x: Tensor) -> torch.dtype:
+    """The dtype that an `nn.Linear` would give for `x`."""
+    if autocasts(x) and x.dtype != torch.float64:
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype

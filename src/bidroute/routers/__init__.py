@@ -1,0 +1,9 @@
+"""Routers: modules from features [N items, dim] to a `Routing` over E experts."""
+
+from bidroute.routers.base import Router, Routing
+from bidroute.routers.bidding import BiddingRouter
+from bidroute.routers.dense import DenseRouter
+from bidroute.routers.priced import PricedRouter
+from bidroute.routers.topk import TopKRouter
+
+__all__ = ["BiddingRouter", "DenseRouter", "PricedRouter", "Router", "Routing", "TopKRouter"]

@@ -1,0 +1,126 @@
+"""What a router returns, and what the built-in ones share."""
+
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.types import Device
+
+from bidroute import checks
+from bidroute.precision import FullPrecisionBuffers, autocasts
+
+# An expert starves below this share of an even load.
+_STARVING = 0.2
+_BOOST_RATE = 0.02
+# The largest boost lifts the smallest bid above every other.
+_MAX_BOOST = 60.0
+_MIN_BID = 1e-25
+
+
+class Routing(NamedTuple):
+    """A router's decision. Any module that returns one can be a router.
+
+    Attributes:
+        bids: [items, experts], what each expert claims to be worth. Never negative.
+        won: [items, experts], boolean: which experts run.
+        weights: [items, experts], the factor on each winner's output; zero for losers.
+
+    Example:
+        >>> class BySign(torch.nn.Module):
+        ...     def forward(self, x):
+        ...         won = torch.stack([x[:, 0] < 0, x[:, 0] >= 0], dim=1)
+        ...         return Routing(bids=won.float(), won=won, weights=won.float())
+        >>> BySign()(torch.tensor([[-1.0], [2.0]])).won.tolist()
+        [[True, False], [False, True]]
+    """
+
+    bids: Tensor
+    won: Tensor
+    weights: Tensor
+
+
+class Router(FullPrecisionBuffers):
+    """Base of the built-in routers: a linear map to one logit an expert, in float32.
+
+    Attributes:
+        boost: [experts], a log-factor on the bids of starving experts. It decides who wins, but
+            is no part of the weights. A controller maintains it.
+    """
+
+    boost: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        num_experts: int,
+        *,
+        width: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.dim = checks.whole("dim", dim)
+        self.num_experts = checks.whole("num_experts", num_experts)
+        shape = self.num_experts, width or self.dim
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.register_buffer("boost", torch.empty(num_experts, device=device, dtype=torch.float32))
+
+    def reset_parameters(self) -> None:
+        """Start with logits of unit variance, for features of unit variance."""
+        nn.init.normal_(self.weight, std=self.weight.shape[1] ** -0.5)
+        self.boost.zero_()
+
+    @property
+    def flops(self) -> int:
+        """FLOPs for one item."""
+        return 2 * self.weight.numel()
+
+    @property
+    def winners(self) -> tuple[int, int]:
+        """The fewest and the most winners that an item can have."""
+        return self.num_experts, self.num_experts
+
+    @property
+    def balanced(self) -> bool:
+        """Whether a controller should even out the experts' loads."""
+        return self.winners[0] < self.num_experts
+
+    def check(self, x: Tensor) -> None:
+        """Raise unless `x` holds features for this router."""
+        if x.shape[-1:] != (self.dim,):
+            raise ValueError(
+                f"{type(self).__name__} expected features of shape [..., {self.dim}], got "
+                f"{list(x.shape)}. Build it with the size of the last dimension, or give the "
+                "layer a pool or route_on that makes such features."
+            )
+
+    def features(self, x: Tensor) -> Tensor:
+        """Check `x` and bring it to full precision."""
+        self.check(x)
+        return x if x.dtype == torch.float64 else x.float()
+
+    def boosted(self, bids: Tensor) -> Tensor:
+        """The bids as they count toward winning."""
+        return bids.detach().clamp(min=_MIN_BID).mul_(self.boost.exp())
+
+    def revive(self, shares: Tensor) -> None:
+        """Boost starving experts and wind the others' boost down. An even share is 1."""
+        hunger = (1 - shares / _STARVING).clamp(min=-0.5 / _BOOST_RATE).nan_to_num(0)
+        self.boost.add_(_BOOST_RATE * hunger * (1 + self.boost)).clamp_(0, _MAX_BOOST)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, num_experts={self.num_experts}"
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` in the dtype of `x`, also under autocast: bfloat16 would tie many bids."""
+    with torch.autocast(x.device.type, enabled=False) if autocasts(x) else nullcontext():
+        return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+def highest(scores: Tensor, k: int) -> Tensor:
+    """Mark the `k` highest scores of each item."""
+    best = scores.topk(k, sorted=False).indices
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)

@@ -1,0 +1,108 @@
+"""The router whose experts run only when they are worth their cost."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.types import Device
+
+from bidroute import checks
+from bidroute.routers.base import Routing, linear
+from bidroute.routers.priced import PricedRouter
+
+_MAX_LOG_BID = 50.0
+
+
+class BiddingRouter(PricedRouter):
+    """An expert wins when `bid > price × cost`, so the number of winners varies by item.
+
+    Args:
+        dim: Features of an item.
+        num_experts: Experts that bid.
+        bids: `"softmax"` bids are learned end to end. They count `num_experts` times against the
+            price, which starts at 1, and the winners' weights are their bids, scaled to
+            about unit length.
+            `"value"` bids are frozen, except by `fit_bids`. Their price starts at 0, where every
+            expert runs, and each winner has weight 1.
+        min_experts: The fewest winners of an item: by default 1 for softmax bids, 0 for value bids.
+            Places that no expert wins go to the best bidder among the cheapest.
+        max_experts: The most winners of an item.
+        scale: A factor on the weights.
+        hidden_dim: Hidden units of the small MLP that makes value bids.
+
+    Example:
+        >>> router = BiddingRouter(16, 8)
+        >>> routing = router(torch.randn(100, 16))
+        >>> bool((routing.won == (routing.bids * 8 > router.price)).all())
+        True
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        num_experts: int,
+        *,
+        bids: str = "softmax",
+        min_experts: int | None = None,
+        max_experts: int | None = None,
+        scale: float = 1.0,
+        hidden_dim: int = 32,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        learned = checks.choice("bids", bids, ("softmax", "value")) == "softmax"
+        super().__init__(
+            dim,
+            num_experts,
+            min_experts=int(learned) if min_experts is None else min_experts,
+            max_experts=max_experts,
+            price=float(learned),
+            bid_scale=num_experts if learned else 1,
+            width=None if learned else checks.whole("hidden_dim", hidden_dim),
+            device=device,
+            dtype=dtype,
+        )
+        self.bids = bids
+        self.scale = checks.number("scale", scale)
+        if not learned:
+            self.bias = nn.Parameter(self.weight.new_empty(num_experts))
+            self.hidden_weight = nn.Parameter(self.weight.new_empty(hidden_dim, dim))
+            self.hidden_bias = nn.Parameter(self.weight.new_empty(hidden_dim))
+            self.requires_grad_(False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.bids == "value":
+            nn.init.normal_(self.hidden_weight, std=self.dim**-0.5)
+            nn.init.zeros_(self.hidden_bias)
+            nn.init.zeros_(self.bias)
+
+    @property
+    def flops(self) -> int:
+        hidden = self.dim * self.weight.shape[1] if self.bids == "value" else 0
+        return super().flops + 2 * hidden
+
+    @property
+    def balanced(self) -> bool:
+        return self.bids == "softmax" and super().balanced
+
+    def log_values(self, x: Tensor) -> Tensor:
+        """The log of the value bids for features `x`."""
+        hidden = F.gelu(linear(self.features(x), self.hidden_weight, self.hidden_bias))
+        return linear(hidden, self.weight, self.bias).clamp(max=_MAX_LOG_BID)
+
+    def forward(self, x: Tensor) -> Routing:
+        if self.bids == "value":
+            bids = self.log_values(x.detach()).exp()
+            won = self.auction(bids)
+            return Routing(bids, won, won * (self.scale + 0 * bids))  # 0 × NaN shows a NaN.
+        bids = linear(self.features(x), self.weight).softmax(-1)
+        won = self.auction(bids)
+        weights = bids * won
+        # Unit length keeps the output's size whatever the number of winners, which the dial needs.
+        # The mean bid is part of that length, or a lone winner would teach the router nothing.
+        squares = (weights * weights).sum(-1, True) + self.num_experts**-2
+        return Routing(bids, won, weights * (self.scale * squares.rsqrt()))
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, bids={self.bids!r}, scale={self.scale:g}"

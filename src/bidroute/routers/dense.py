@@ -1,0 +1,26 @@
+"""The router that saves nothing."""
+
+import torch
+from torch import Tensor
+from torch.types import Device
+
+from bidroute.routers.base import Router, Routing, linear
+
+
+class DenseRouter(Router):
+    """Runs every expert, weighted by a softmax. A baseline for the sparse routers.
+
+    Example:
+        >>> bool(DenseRouter(16, 4)(torch.randn(3, 16)).won.all())
+        True
+    """
+
+    def __init__(
+        self, dim: int, num_experts: int, *, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(dim, num_experts, device=device, dtype=dtype)
+        self.reset_parameters()
+
+    def forward(self, x: Tensor) -> Routing:
+        bids = linear(self.features(x), self.weight).softmax(-1)
+        return Routing(bids, torch.ones_like(bids, dtype=torch.bool), bids)

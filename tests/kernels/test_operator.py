@@ -1,0 +1,121 @@
+import pytest
+import torch
+from builders import assert_same, every_output
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+from bidroute import FeedForwardExperts
+from bidroute.kernels import ACTIVATIONS, Parameters, feed_forward, onednn, plan, reference
+
+
+def case(items, dim, hidden, count, density=0.4, dtype=torch.float64, **options):
+    experts = FeedForwardExperts(dim, hidden, count, dtype=dtype, **options)
+    x = torch.randn(items, dim, dtype=dtype, requires_grad=True)
+    won = torch.rand(items, count) < 2 * density * torch.rand(count)
+    weights = torch.rand(items, count, dtype=torch.promote_types(dtype, torch.float32))
+    return experts, x, won, weights.requires_grad_()
+
+
+def with_gradients(out, experts, x, weights):
+    inputs = [x, weights, *(p for p in experts.parameters() if p.requires_grad)]
+    direction = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
+    return out, *torch.autograd.grad(out, inputs, direction)
+
+
+def check(experts, x, won, weights, tolerance):
+    """Compare values and gradients with every expert run on every item, in float64."""
+    actual = with_gradients(experts(x, won, weights), experts, x, weights)
+    experts.double()
+    x, weights = (t.detach().double().requires_grad_() for t in (x, weights))
+    plain = (every_output(experts, x) * (weights * won)[..., None]).sum(1)
+    for ours, theirs in zip(actual, with_gradients(plain, experts, x, weights), strict=True):
+        assert ours.shape == theirs.shape
+        assert (ours - theirs).norm() <= tolerance * theirs.norm()
+
+
+@given(
+    sizes=st.tuples(st.integers(0, 70), st.integers(1, 19), st.integers(1, 13), st.integers(1, 21)),
+    density=st.sampled_from([0, 0.05, 0.4, 100]),
+    bias=st.booleans(),
+)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_values_and_gradients_match_plain_torch(activation, sizes, density, bias):
+    check(*case(*sizes, density, activation=activation, bias=bias), tolerance=1e-7)
+
+
+@pytest.mark.parametrize("sizes", [(1, 67, 33, 5), (9, 515, 257, 9), (701, 131, 77, 11)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02), (torch.float16, 0.003)]
+)
+def test_each_dtype_is_as_exact_as_it_can_be(dtype, tolerance, sizes):
+    check(*case(*sizes, dtype=dtype, bias=True), tolerance)
+
+
+def test_many_blocks_give_the_same_result(monkeypatch):
+    monkeypatch.setattr(plan, "_BLOCK_BYTES", 20_000)
+    check(*case(300, 9, 7, 40, bias=True), tolerance=1e-7)
+
+
+def test_machines_without_onednn_take_the_public_path(monkeypatch):
+    monkeypatch.setattr(onednn, "_PRESENT", False)
+    monkeypatch.setattr(onednn, "linear", None)
+    check(*case(701, 131, 77, 5, dtype=torch.float32), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("frozen", ["up", "down", "up_bias", "down_bias"])
+def test_a_frozen_parameter_leaves_the_other_gradients_right(frozen):
+    experts, *inputs = case(20, 5, 3, 4, bias=True)
+    getattr(experts, frozen).requires_grad_(False)
+    check(experts, *inputs, tolerance=1e-7)
+
+
+def test_autocast_runs_in_bfloat16_and_keeps_float32_gradients():
+    experts, *inputs = case(200, 33, 17, 6, dtype=torch.float32, bias=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert experts(*inputs).dtype == torch.bfloat16
+        check(experts, *inputs, tolerance=0.02)
+
+
+def test_second_derivatives_are_right():
+    experts, x, won, weights = case(4, 3, 2, 3, bias=True)
+
+    def layer(x, weights, *parameters):
+        return feed_forward(x, won, weights * x[:, :1], Parameters(*parameters), "swiglu")
+
+    inputs = x, weights, *experts.parameters()
+    assert torch.autograd.gradgradcheck(layer, inputs)
+    first = torch.autograd.grad(layer(*inputs).sum(), inputs)
+    assert_close(torch.autograd.grad(layer(*inputs).sum(), inputs, create_graph=True), first)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_results_repeat_bit_for_bit(dtype):
+    experts, x, won, weights = case(900, 64, 48, 16, dtype=dtype)
+    runs = [with_gradients(experts(x, won, weights), experts, x, weights) for _ in range(3)]
+    assert_same(runs[1:], runs[:2])
+
+
+def test_a_write_through_data_is_seen_at_once():
+    experts, *inputs = case(300, 128, 128, 4, dtype=torch.float32)
+    before = experts(*inputs)
+    experts.down.data *= 2
+    assert_close(experts(*inputs), 2 * before)
+
+
+def test_the_flop_counter_sees_what_it_would_in_the_reference():
+    experts, x, won, weights = case(50, 8, 6, 5)
+    counts = []
+    for kernel in feed_forward, reference.feed_forward:
+        with FlopCounterMode(display=False) as counter:
+            kernel(x, won, weights, Parameters(experts.up, experts.down), "swiglu").sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+
+
+def test_the_operator_is_registered_correctly():
+    experts, x, won, weights = case(10, 8, 6, 5, dtype=torch.float32, bias=True)
+    inputs = x, won, weights, *experts.parameters(), "swiglu", False
+    results = torch.library.opcheck(torch.ops.bidroute.feed_forward.default, inputs)
+    assert set(results.values()) == {"SUCCESS"}

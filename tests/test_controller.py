@@ -1,0 +1,181 @@
+import gc
+import warnings
+
+import pytest
+import torch
+from builders import DIM, Stack, assert_same, make_layer, make_stack, snapshot, train_step
+from torch import nn
+from torch.testing import assert_close
+
+from bidroute import BiddingRouter, LagrangianComputeController, TopKRouter, track
+
+
+def train(model, steps, scale=1.0, batch=128, shift=0.0, **options):
+    controller = LagrangianComputeController(model, **options)
+    optimizer, computes = torch.optim.Adam(model.parameters(), 3e-3), []
+    for _ in range(steps):
+        train_step(model, controller, optimizer, torch.randn(batch, DIM) + shift, scale)
+        computes.append(controller.compute)
+        assert 0 <= controller.lambda_compute < float("inf")
+    return controller, torch.tensor(computes)
+
+
+def usage_of(model, shift=0.0):
+    with torch.no_grad(), track(model.eval()) as usage:
+        model(torch.randn(8192, DIM) + shift)
+    return usage
+
+
+@pytest.mark.parametrize(
+    ("target", "scale", "compute_weight"),
+    [(0.05, 1, 0), (0.05, 100, 1), (0.25, 0.01, 0), (0.25, 0.01, 1), (0.5, 100, 0), (0.9, 1, 0)],
+)
+def test_the_budget_holds_in_training_and_on_held_out_data(target, scale, compute_weight):
+    model = make_stack(count=24)
+    _, computes = train(model, 250, scale, target_compute=target, compute_weight=compute_weight)
+    assert computes[200:].mean() == pytest.approx(target, rel=0.02)
+    assert usage_of(model).compute == pytest.approx(target, rel=0.05)
+
+
+@pytest.mark.parametrize("target", [0.17, 0.6])
+def test_one_price_serves_unlike_layers_beside_a_top_k_layer(target):
+    model = Stack(make_layer(experts="modules"), make_layer(count=16), make_layer("topk", count=8))
+    _, computes = train(model, 120, target_compute=target)
+    assert computes[70:].mean() == pytest.approx(target, rel=0.02)
+    first, second = (layer.router.price / layer.costs.mean() for layer in model.layers[:2])
+    assert_close(first, second)
+
+
+def test_tiny_batches_hold_the_budget_on_average():
+    _, computes = train(make_stack(count=8, depth=1), 600, batch=4, target_compute=0.3)
+    assert computes[200:].mean() == pytest.approx(0.3, rel=0.02)
+
+
+@pytest.mark.parametrize("target", [0.25, 1.0])
+def test_the_ends_of_the_range_are_reached(target):
+    _, computes = train(make_stack(), 60, target_compute=target, compute_weight=1)
+    assert computes[-20:].mean() == pytest.approx(target, rel=0.02)
+
+
+def test_the_first_step_runs_at_the_given_price_and_the_first_update_goes_all_the_way():
+    _, computes = train(make_stack(depth=1), 2, batch=4096, target_compute=0.4, lambda_compute=0)
+    assert computes.tolist() == pytest.approx([1, 0.4], abs=0.02)
+
+
+def test_a_fixed_price_stays_and_a_higher_one_buys_fewer_experts():
+    computes = []
+    for price in 0.5, 1.0, 2.0:
+        torch.manual_seed(0)
+        options = {"target_compute": 0.5, "lambda_compute": price, "lambda_lr": 0}
+        controller, history = train(make_stack(count=8), 15, **options)
+        assert controller.lambda_compute == price
+        computes.append(history[-1])
+    assert computes[0] > computes[1] > computes[2]
+
+
+@pytest.mark.filterwarnings("ignore:controller.penalty")
+def test_the_penalty_is_the_switch_loss_plus_price_times_smoothed_compute():
+    layer, x = make_layer().double(), torch.randn(64, DIM, dtype=torch.float64) + 1
+    options = {"lambda_compute": 1.25, "lambda_lr": 0, "compute_weight": 0.5}
+    controller = LagrangianComputeController(layer, **options)
+    loads = layer(x, return_routing=True)[1].won.double().sum(0)
+    controller.step()
+    layer(x)
+    bids = (x @ layer.router.weight.T).softmax(-1)
+    switch = 4 * (loads / loads.sum() * bids.mean(0)).sum()
+    smoothed = torch.sigmoid(4 * (4 * bids / 1.25).log()).mean()
+    both = controller.penalty(), 0.01 * switch + 0.5 * 1.25 / 4 * smoothed
+    assert_close(*both)
+    assert_close(*(torch.autograd.grad(each, layer.router.weight) for each in both))
+
+
+def test_top_k_layers_are_balanced():
+    worst = []
+    for weight in 0, 0.01:
+        torch.manual_seed(0)
+        model = make_stack("topk", count=8, depth=1)
+        train(model, 150, scale=0.1, shift=2, balance_weight=weight)
+        loads = usage_of(model, shift=2).layers["layers.0"].loads
+        worst.append(loads.max() / loads.float().mean())
+    assert worst[1] < 1.5 < worst[0]
+
+
+@pytest.mark.parametrize(("router", "target"), [("bidding", 0.4), ("topk", None)])
+def test_a_hopeless_expert_gets_items_again(router, target):
+    layer = make_layer(router)
+    layer.router.weight.data[0] = -1
+    assert usage_of(layer, shift=3).layers[""].loads[0] == 0
+    train(layer.train(), 300, shift=3, target_compute=target)
+    assert usage_of(layer, shift=3).layers[""].loads[0] > 100
+
+
+def stepped(model, *batches, **options):
+    controller = LagrangianComputeController(model, 0.4)
+    for x in batches:
+        model(x, **options)
+        assert controller.penalty().isfinite()
+    controller.step()
+    return snapshot(model), controller.state_dict()
+
+
+def test_a_nan_item_and_padding_change_neither_price_nor_loads():
+    x, results = torch.randn(50, DIM), []
+    longer = torch.cat([x, torch.full((3, DIM), torch.nan)])
+    for batch, mask in (x, None), (longer, None), (longer.nan_to_num(7), torch.arange(53) < 50):
+        torch.manual_seed(0)
+        results.append(stepped(make_layer(), batch, mask=mask))
+    assert_close(results[1:], results[:2])
+
+
+def test_a_step_on_no_items_changes_nothing():
+    layer = make_layer()
+    before = snapshot(layer)
+    assert_same(stepped(layer, torch.zeros(0, DIM))[0], before)
+
+
+@pytest.mark.parametrize(
+    ("router", "target", "message"),
+    [
+        (BiddingRouter(DIM, 4), 0.1, "from 0.25 to 1. Lower min_experts"),
+        (BiddingRouter(DIM, 4, max_experts=2), 0.9, "from 0.25 to 0.5. Raise max_experts"),
+        (TopKRouter(DIM, 4, 2), 0.3, "from 0.5 to 0.5. .* change k"),
+        (BiddingRouter(DIM, 4), 25, "from 0 to 1, got 25"),
+        (BiddingRouter(DIM, 4), float("nan"), "got nan"),
+    ],
+)
+def test_a_target_out_of_reach_is_refused_and_the_model_is_untouched(router, target, message):
+    layer = make_layer(router)
+    before = snapshot(layer)
+    with pytest.raises(ValueError, match=message):
+        LagrangianComputeController(layer, target, lambda_compute=5)
+    assert_same(snapshot(layer), before)
+    assert layer.taps.trainer is None
+
+
+def test_a_model_with_no_routed_layer_is_refused():
+    with pytest.raises(ValueError, match="Linear has no MixtureOfExperts"):
+        LagrangianComputeController(nn.Linear(2, 2))
+
+
+def test_a_removed_replaced_or_dropped_controller_lets_go():
+    layer = make_layer()
+    first, second = LagrangianComputeController(layer), LagrangianComputeController(layer)
+    with pytest.raises(RuntimeError, match="took over"):
+        first.penalty()
+    first.remove()
+    assert layer.taps.trainer is not None
+    del second
+    gc.collect()
+    assert layer.taps.trainer is None
+
+
+def test_a_correct_loop_raises_no_warning():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert train(make_stack(), 10, target_compute=0.5)[0].compute > 0
+
+
+def test_the_state_of_another_model_is_refused():
+    state = LagrangianComputeController(make_layer(count=3)).state_dict()
+    with pytest.raises(ValueError, match=r"3 routed experts, .* has 4"):
+        LagrangianComputeController(make_layer()).load_state_dict(state)
