@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bidroute.kernels import onednn
+from bidroute.kernels import private
 
 
 class DenseMLP(nn.Module):
@@ -31,7 +31,7 @@ class OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return onednn.linear(x, weight)
+        return private.linear(x, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,13 +39,13 @@ class OneDnnLinear(torch.autograd.Function):
         x, grads = x.flatten(0, -2), grad.flatten(0, -2)
         # oneDNN copies a transposed first operand, so that should be the narrower one.
         if x.shape[1] < grads.shape[1]:
-            return onednn.linear(grad, weight.T), onednn.linear(x.T, grads.T).T
-        return onednn.linear(grad, weight.T), onednn.linear(grads.T, x.T)
+            return private.linear(grad, weight.T), private.linear(x.T, grads.T).T
+        return private.linear(grad, weight.T), private.linear(grads.T, x.T)
 
 
 def dense_mlps(dim: int, hidden: int, like: Tensor) -> list[DenseMLP]:
     """Every way to run the MLP on `like`. The floor is the fastest."""
     tokens = like.shape[-2]
     chunks = {tokens, min(tokens, 512)} if like.is_cpu else {tokens}
-    kernels = {False, onednn.serves(like)}
+    kernels = {False, private.allows_linear(like)}
     return [DenseMLP(dim, hidden, fast=f, chunk=c).to(like) for f in kernels for c in chunks]

@@ -1,7 +1,7 @@
 """Time the whole layer, router included, beside transformers' MoE block and the floor.
 
-    python benchmarks/layer.py                    # every shape
-    python benchmarks/layer.py --only fine --compiled false
+python benchmarks/layer.py                    # every shape
+python benchmarks/layer.py --only fine --compiled false
 """
 
 import json
@@ -95,8 +95,16 @@ def rivals(shape: Shape, draw: Callable[[int], Tensor], compiled: bool) -> dict[
         check_agreement(topk, peers, x)
     floors = dense_mlps(shape.dim, shape.k * shape.hidden, x)
     if shape.k / shape.experts == 0.25:
-        peers |= {f"full {i}": m for i, m in enumerate(dense_mlps(shape.dim, 4 * shape.k * shape.hidden, x))}
-    return {"top-k": topk, "bidding": bidding, **peers, **{f"floor {i}": m for i, m in enumerate(floors)}}
+        peers |= {
+            f"full {i}": m
+            for i, m in enumerate(dense_mlps(shape.dim, 4 * shape.k * shape.hidden, x))
+        }
+    return {
+        "top-k": topk,
+        "bidding": bidding,
+        **peers,
+        **{f"floor {i}": m for i, m in enumerate(floors)},
+    }
 
 
 def check_agreement(ours: nn.Module, peers: dict[str, nn.Module], x: Tensor) -> None:
@@ -136,7 +144,8 @@ def measure(
         if train:
             best = min((name for name in times if name.startswith("peer")), key=times.__getitem__)
             row["peak_mb"] = {
-                name: peak_megabytes(partial(calls[name], draw()), device) for name in ("top-k", best)
+                name: peak_megabytes(partial(calls[name], draw()), device)
+                for name in ("top-k", best)
             }
             row["gradient_mb"] = sum(p.nbytes for p in modules["top-k"].parameters()) / 1e6
         rows.append(row)
@@ -185,8 +194,13 @@ def main(
     print(table([summary(row) for row in rows]), end="\n\n")
     for kind, mode in dict.fromkeys((row["shape"].kind, row["pass"]) for row in rows):
         lines = [summary(r) for r in rows if (r["shape"].kind, r["pass"]) == (kind, mode)]
-        means = [statistics.geometric_mean(x["peer"] / x[ours] for x in lines) for ours in ("top-k", "bidding")]
-        print(f"{kind}, {mode}: top-k {means[0]:.2f}×, bidding {means[1]:.2f}× the fastest eager peer")
+        means = [
+            statistics.geometric_mean(x["peer"] / x[ours] for x in lines)
+            for ours in ("top-k", "bidding")
+        ]
+        print(
+            f"{kind}, {mode}: top-k {means[0]:.2f}×, bidding {means[1]:.2f}× the fastest eager peer"
+        )
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ def interleaved(
     warm_up: int = 3,
     rounds: int = 5,
 ) -> dict[str, float]:
-    """Return each rival's median milliseconds, from at least `rounds` calls on inputs from `draw`."""
+    """Each rival's median milliseconds, from at least `rounds` calls on inputs from `draw`."""
     times: dict[str, list[float]] = {name: [] for name in rivals}
     order, done, deadline = list(rivals), 0, time.perf_counter() + seconds
     while done < warm_up + rounds or time.perf_counter() < deadline:
@@ -31,6 +33,13 @@ def interleaved(
             times[name].append(_now() - start)
         done += 1
     return {name: 1e3 * statistics.median(each[warm_up:]) for name, each in times.items()}
+
+
+def workers() -> ProcessPoolExecutor:
+    """One single-threaded process for each core, which trains small models fastest."""
+    return ProcessPoolExecutor(
+        torch.get_num_threads(), get_context("spawn"), torch.set_num_threads, (1,)
+    )
 
 
 def peak_megabytes(run: Callable[[], object], device: torch.device) -> float:
@@ -57,7 +66,9 @@ def table(rows: list[dict[str, Any]]) -> str:
     """Rows as a Markdown table."""
     columns = list(dict.fromkeys(name for row in rows for name in row))
     cells = [[_cell(row.get(name, "")) for name in columns] for row in rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in [columns, ["---"] * len(columns), *cells])
+    return "\n".join(
+        f"| {' | '.join(line)} |" for line in [columns, ["---"] * len(columns), *cells]
+    )
 
 
 def _cell(value: object) -> str:

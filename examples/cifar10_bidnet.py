@@ -52,9 +52,9 @@ class Config:
     trunk: PositiveInt = 32
     guess: PositiveInt = 32
     towers: list[PositiveInt] = field(default_factory=lambda: [48, 64, 96])
-    epochs: PositiveInt = 4
+    epochs: PositiveInt = 6
     batch_size: PositiveInt = 256
-    lr: PositiveFloat = 0.03
+    lr: PositiveFloat = 0.05
     seed: int = 0
     data: str = "uoft-cs/cifar10"
     out: Path | None = None
@@ -64,9 +64,13 @@ class Config:
 def evaluate(model: BidNet, split: Split) -> tuple[dict[str, float], bidroute.LayerUsage]:
     model.eval()
     bids = []
-    with model.towers.router.register_forward_hook(lambda _, __, routing: bids.append(routing.bids)):
-        with autocast(), FlopCounterMode(display=False) as counter, bidroute.track(model) as usage:
-            logits = torch.cat([model(images.to(DEVICE)) for images in split.images.split(256)])
+    with (
+        model.towers.router.register_forward_hook(lambda _, __, routing: bids.append(routing.bids)),
+        autocast(),
+        FlopCounterMode(display=False) as counter,
+        bidroute.track(model) as usage,
+    ):
+        logits = torch.cat([model(images.to(DEVICE)) for images in split.images.split(256)])
     figures = {
         "accuracy": (logits.argmax(-1).cpu() == split.labels).float().mean().item(),
         "flops": counter.get_total_flops() / len(logits),
@@ -116,7 +120,9 @@ def main(config: Config) -> None:
         raise SystemExit(f"--data must hold images of shape [32, 32, 3], got {shape}")
     out = claim_folder(config)
     torch.manual_seed(config.seed)
-    model = BidNet(config.routing_type, config.trunk, config.guess, config.towers, len(data.classes))
+    model = BidNet(
+        config.routing_type, config.trunk, config.guess, config.towers, len(data.classes)
+    )
 
     controller = None
     if config.routing_type == "softmax":
@@ -169,7 +175,9 @@ def main(config: Config) -> None:
         points = {"fitted bids": [(point["flops"] / 2, point["accuracy"]) for point in dial]}
         figure = plot.quality(points, xlabel="multiply-adds", ylabel="test accuracy", log=True)
         figure.savefig(out / "dial.png")
-    print(f"{test['accuracy']:.2%} test accuracy at {test['flops'] / 2e6:.1f}M multiply-adds an image")
+    print(
+        f"{test['accuracy']:.2%} test accuracy at {test['flops'] / 2e6:.1f}M multiply-adds an image"
+    )
     print(f"Plots and metrics.json are in {out}")
 
 

@@ -25,7 +25,7 @@ class Optimizer:
         self.matrices = [self.as_matrix(p.detach()) for p in self.filters]
         rest = [p for p in model.parameters() if p.ndim < 4 and p.requires_grad]
         self.parts = [
-            torch.optim.Muon(self.matrices, lr, weight_decay=0.1, momentum=0.9),
+            torch.optim.Muon(self.matrices, lr, weight_decay=0.05, momentum=0.9),
             torch.optim.AdamW(rest, lr, weight_decay=0.01, fused=True),
         ]
 
@@ -49,7 +49,10 @@ def augmented(split: Split, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
         y, x = (side + torch.randint(-3, 4, (2, len(rows), 1))).clamp(0, 31)
         x = x.where(torch.rand(len(rows), 1) < 0.5, x.flip(1))
         pixels = (rows[:, None, None] * 32 + y[:, :, None]) * 32 + x[:, None, :]
-        yield F.embedding(pixels, split.images.view(-1, 3)).to(DEVICE), split.labels[rows].to(DEVICE)
+        yield (
+            F.embedding(pixels, split.images.view(-1, 3)).to(DEVICE),
+            split.labels[rows].to(DEVICE),
+        )
 
 
 def steps(split: Split, batch_size: int) -> int:
@@ -98,9 +101,13 @@ def train(
 
         figures = {"train_loss": sum(losses) / total, **validate()}
         history["epochs"].append(figures)
-        print(f"epoch {epoch + 1}:", "  ".join(f"{k} {v:.4g}" for k, v in figures.items()), flush=True)
+        print(
+            f"epoch {epoch + 1}:", "  ".join(f"{k} {v:.4g}" for k, v in figures.items()), flush=True
+        )
         states = [part.state_dict() for part in stateful]
         unfinished = checkpoint.with_suffix(".tmp")
-        torch.save({"states": states, "history": history, "random": torch.get_rng_state()}, unfinished)
+        torch.save(
+            {"states": states, "history": history, "random": torch.get_rng_state()}, unfinished
+        )
         unfinished.replace(checkpoint)
     return history

@@ -39,11 +39,15 @@ def load(source: str, validation_share: float = 0.05) -> Data:
 
     def read(split: datasets.Dataset) -> Split:
         images = np.stack([np.atleast_3d(image) for image in split[:][columns[0]]])
-        return Split(torch.from_numpy(images), torch.tensor(split.select_columns("label")[:]["label"]))
+        return Split(
+            torch.from_numpy(images), torch.tensor(split.select_columns("label")[:]["label"])
+        )
 
     train, test = read(splits["train"]), read(splits["test"])
     order = torch.randperm(len(train.labels), generator=torch.Generator().manual_seed(0))
     held_out = max(round(validation_share * len(order)), 1)
-    rest, validation = (Split(*(t[rows] for t in train)) for rows in (order[held_out:], order[:held_out]))
+    rest, validation = (
+        Split(*(t[rows] for t in train)) for rows in (order[held_out:], order[:held_out])
+    )
     numbers = [str(label) for label in range(int(train.labels.max()) + 1)]
     return Data(rest, validation, test, getattr(features["label"], "names", numbers))

@@ -1,7 +1,7 @@
 """Train a small GPT whose MLPs are bidding experts, and see where its compute goes.
 
-    python examples/language_model.py --data shakespeare.txt
-    torchrun --nproc-per-node 2 examples/language_model.py --data shakespeare.txt
+python examples/language_model.py --data shakespeare.txt
+torchrun --nproc-per-node 2 examples/language_model.py --data shakespeare.txt
 """
 
 import json
@@ -58,7 +58,9 @@ def gpt(vocabulary: int, mlp: Callable[[], nn.Module]) -> nn.Module:
     embedding = nn.Embedding(vocabulary, DIM)
     nn.init.normal_(embedding.weight, std=0.3)
     blocks = [Block(mlp()) for _ in range(LAYERS)]
-    return nn.Sequential(embedding, *blocks, nn.LayerNorm(DIM), nn.Linear(DIM, vocabulary)).to(DEVICE)
+    return nn.Sequential(embedding, *blocks, nn.LayerNorm(DIM), nn.Linear(DIM, vocabulary)).to(
+        DEVICE
+    )
 
 
 def read(path: Path) -> tuple[list[str], Tensor, Tensor]:

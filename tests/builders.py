@@ -66,6 +66,7 @@ def every_output(experts, x):
         "silu": lambda: F.silu(pre),
         "gelu": lambda: F.gelu(pre),
         "gelu_tanh": lambda: F.gelu(pre, approximate="tanh"),
+        "quick_gelu": lambda: pre * torch.sigmoid(1.702 * pre),
         "relu": lambda: F.relu(pre),
         "relu2": lambda: F.relu(pre) ** 2,
     }[experts.activation]()

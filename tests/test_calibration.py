@@ -20,7 +20,12 @@ def compute_at(model, budget, x):
 def chained_model():
     """Unlike layers, whose bids depend strongly on what ran before them."""
     value = [BiddingRouter(DIM, 8, bids="value") for _ in range(3)]
-    model = Stack(*(make_layer(r, e, 8) for r, e in zip(value, ["stacked", "modules", "stacked"], strict=True)))
+    model = Stack(
+        *(
+            make_layer(r, e, 8)
+            for r, e in zip(value, ["stacked", "modules", "stacked"], strict=True)
+        )
+    )
     for router in value:
         router.weight *= 5
     return model

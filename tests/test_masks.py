@@ -71,7 +71,9 @@ def test_a_transformers_encoder_and_decoder_each_get_their_own_mask():
 
 
 def test_generating_from_a_padded_batch_matches_generating_alone():
-    config = transformers.GPT2Config(vocab_size=30, n_embd=DIM, n_layer=2, n_head=2, eos_token_id=None)
+    config = transformers.GPT2Config(
+        vocab_size=30, n_embd=DIM, n_layer=2, n_head=2, eos_token_id=None
+    )
     model = transformers.GPT2LMHeadModel(config).eval()
     for block in model.transformer.h:
         block.mlp = make_layer()

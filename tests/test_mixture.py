@@ -55,7 +55,9 @@ def test_with_no_real_item_every_gradient_is_zero(router, experts, case):
 
 @every_layer
 def test_one_expert_gets_every_item(router, experts):
-    assert make_layer(router, experts, count=1)(torch.randn(5, DIM), return_routing=True)[1].won.all()
+    assert make_layer(router, experts, count=1)(torch.randn(5, DIM), return_routing=True)[
+        1
+    ].won.all()
 
 
 @pytest.mark.parametrize("experts", ["stacked", "modules"])
@@ -194,7 +196,10 @@ CONVOLUTIONS = [nn.Conv2d(3, 3, 1), nn.Conv2d(3, 3, 1)]
         (lambda: make_layer(experts=[]), "at least one"),
         (lambda: make_layer(experts=nn.Linear(2, 2)), "sequence of modules, got Linear"),
         (lambda: make_layer(experts=CONVOLUTIONS, count=2), "example_input"),
-        (lambda: make_layer(experts=[mlp(3), nn.Linear(DIM, 2)], count=2), r"\[1, 2\] .* \[1, 12\]"),
+        (
+            lambda: make_layer(experts=[mlp(3), nn.Linear(DIM, 2)], count=2),
+            r"\[1, 2\] .* \[1, 12\]",
+        ),
         (lambda: make_layer(shared=nn.Linear(DIM, 1))(X), r"\[6, 1\], expected \[6, 12\]"),
         (lambda: make_layer(BySign())(X), r"shape \[6, 4\], got \[\[6, 2\]"),
         (lambda: make_layer(nn.Identity())(X), "must return a Routing, got Tensor"),

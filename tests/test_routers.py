@@ -51,14 +51,24 @@ def test_demand_predicts_the_spending_at_every_price(costs, data):
 
 
 @pytest.mark.parametrize("scores", ["softmax", "sigmoid"])
-@pytest.mark.parametrize("renormalize", [True, False])
-def test_top_k_matches_its_formula(scores, renormalize):
-    router = TopKRouter(DIM, 6, 2, scores=scores, renormalize=renormalize, scale=1.5)
+@pytest.mark.parametrize(("renormalize", "norm"), [(True, 1), (True, 2), (False, 1)])
+def test_top_k_matches_its_formula(scores, renormalize, norm):
+    router = TopKRouter(DIM, 6, 2, scores=scores, renormalize=renormalize, norm=norm, scale=1.5)
     x = torch.randn(20, DIM)
     logits = x @ router.weight.T
     top, index = (logits.softmax(-1) if scores == "softmax" else logits.sigmoid()).topk(2)
-    top = top / top.sum(-1, keepdim=True) if renormalize else top
+    top = top / top.norm(norm, -1, keepdim=True) if renormalize else top
     assert_close(router(x).weights, torch.zeros(20, 6).scatter(1, index, 1.5 * top))
+
+
+@pytest.mark.parametrize("k", [1, 3, 8])
+@pytest.mark.parametrize("odd_item", [1, 0, float("nan"), 1e4])
+def test_top_k_is_exact_on_large_batches_with_ties_too(k, odd_item):
+    x = 3 * torch.randn(1000, DIM)
+    x[0] *= odd_item
+    bids, won, _ = TopKRouter(DIM, 20, k)(x)
+    assert (won.sum(1) == k).all()
+    assert torch.equal(won[1:], bids[1:] >= bids[1:].topk(k).values[:, -1:])
 
 
 def priced_out():

@@ -2,6 +2,7 @@
 
 from bidroute.calibration import calibrate, set_compute
 from bidroute.controller import LagrangianComputeController
+from bidroute.conversion import convert, restore
 from bidroute.experts import FeedForwardExperts
 from bidroute.fitting import fit_bids
 from bidroute.masks import bind_mask
@@ -21,7 +22,9 @@ __all__ = [
     "Usage",
     "bind_mask",
     "calibrate",
+    "convert",
     "fit_bids",
+    "restore",
     "set_compute",
     "track",
 ]

@@ -1,9 +1,10 @@
 """Feeds a user's batches to a model."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import cycle, islice
+from itertools import count, cycle, islice
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -34,16 +35,37 @@ def call(model: nn.Module, batch: Any) -> Any:
         ) from error
 
 
-def take(batches: Iterable[Any], count: int) -> list[Any]:
-    """The first `count` batches, or all if there are fewer. There must be one."""
-    return list(islice(_once(batches), count))
+def real_positions(tensor: Tensor, batch: Any, argument: str = "attention_mask") -> Tensor:
+    """The rows of `tensor` [batch, length, ...] that aren't padding, if `batch` has their mask."""
+    if isinstance(batch, Mapping):
+        mask = batch.get(f"decoder_{argument}" if "decoder_input_ids" in batch else argument)
+        if isinstance(mask, Tensor) and mask.shape == tensor.shape[:-1] and mask.ndim == 2:
+            return tensor[mask.to(tensor.device, torch.bool)]
+    return tensor
 
 
-def repeat(batches: Iterable[Any], count: int) -> Iterator[Any]:
-    """Yield `count` batches. A loader starts over; a one-shot iterator is remembered."""
+def take(batches: Iterable[Any], most: int) -> list[Any]:
+    """The first `most` batches, or all if there are fewer. There must be one."""
+    return list(islice(_once(batches), most))
+
+
+def endless(batches: Iterable[Any]) -> Iterator[Any]:
+    """Yield `batches` over and over. A loader starts anew; a one-shot iterator is remembered."""
+    if isinstance(batches, _Endless):
+        return batches
     if isinstance(batches, Iterator):
-        return islice(cycle(_once(batches)), count)
-    return islice((batch for _ in range(count) for batch in _once(batches)), count)
+        return _Endless(cycle(_once(batches)))
+    return _Endless(batch for _ in count() for batch in _once(batches))
+
+
+class _Endless(Iterator[Any]):
+    """An iterator that needs no remembering."""
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+
+    def __next__(self) -> Any:
+        return next(self._batches)
 
 
 def _once(batches: Iterable[Any]) -> Iterator[Any]:

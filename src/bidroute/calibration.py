@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +10,12 @@ from torch import Tensor, nn
 
 from bidroute import checks
 from bidroute.batches import Forward, call, take
-from bidroute.market import MAX_PRICE, Demand, Market, interpolate, sum_over_ranks
-from bidroute.mixture import MixtureOfExperts
+from bidroute.market import MAX_PRICE, Demand, Market, demand_of, interpolate, sum_over_ranks
 from bidroute.probing import evaluating
 from bidroute.routers.priced import DIAL_POINTS
-from bidroute.taps import Decision
 
+# How many batches fitting and tuning end by calibrating on.
+CALIBRATION_BATCHES = 20
 # A layer's bids depend on what ran before it, so demand is measured at these shares of the range.
 _SOUNDINGS = (0.7, 0.45, 0.27, 0.15, 0.07, 0.03, 0.01)
 
@@ -58,20 +56,13 @@ def calibrate(
 
     def sound(log_price: Tensor) -> tuple[Demand, bool]:
         market.price = log_price.exp()
-        demand, calls = Demand(market), []
-
-        def add(layer: MixtureOfExperts, decision: Decision) -> None:
-            calls.append(demand.add(layer, decision.routing))
-
-        with evaluating(model.modules()), ExitStack() as stack:
-            for layer in market.layers.values():
-                stack.enter_context(layer.taps.listening(partial(add, layer)))
+        with evaluating(model.modules()), demand_of(market) as demand:
             for batch in held:
                 forward(model, batch)
         sum_over_ranks(demand.counts, process_group)
         if demand.empty:
             raise ValueError("No real item with finite bids reached a routed layer in batches.")
-        chained = sum_over_ranks(demand.counts.new_tensor(len(calls) > len(held)), process_group)
+        chained = sum_over_ranks(demand.counts.new_tensor(demand.calls > len(held)), process_group)
         return demand, bool(chained)
 
     try:
@@ -103,7 +94,9 @@ def set_compute(model: nn.Module, compute: float) -> None:
     for router in market.rates:
         budgets, log_prices = router.dial
         if not budgets.any():
-            cause = "has trained since it was calibrated" if log_prices.any() else "isn't calibrated"
+            cause = (
+                "has trained since it was calibrated" if log_prices.any() else "isn't calibrated"
+            )
             raise RuntimeError(f"The model {cause}. Call bidroute.calibrate(model, batches) first.")
         low, high = budgets[[0, -1]].tolist()
         market.check_reach("compute", budget, low, high)

@@ -135,7 +135,7 @@ class LagrangianComputeController:
         """Update the price and the load balance from the passes since the last step."""
         self._check_attached()
         ledger, device = self._ledger, self._market.device
-        if not ledger.passes:
+        if not ledger.demand.calls:
             ledger.warn(_NO_PASS)
         elif not self._penalties and any(stake.balance_weight for stake in self._stakes):
             ledger.warn(_NO_PENALTY)
@@ -231,7 +231,6 @@ class _Ledger:
 
     def clear(self) -> None:
         self.demand = Demand(self.market)
-        self.passes = 0
         for terms in self.terms:
             terms.clear()
 
@@ -279,7 +278,6 @@ class _Stake:
         if self.terms:
             self.ledger.sweep()
         self.terms.add(routing, term)
-        self.ledger.passes += 1
         loads = self.ledger.demand.add(self.layer, routing)
         self.counts = self.counts.to(loads.device) + loads
 

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
+
+from bidroute.batches import real_positions
 
 DISTANCES = ("auto", "kl", "mse")
 
@@ -15,17 +16,10 @@ def distance(kind: str, output: Any, teacher: Any, batch: Any) -> Tensor:
     """KL divergence between logits, or squared error, over the batch's real positions."""
     if kind == "auto":
         kind = "mse" if _named_logits(output) is None else "kl"
-    ours, theirs = main_tensor(output).float(), main_tensor(teacher).float()
-    if kind == "kl":
-        errors = F.kl_div(ours.log_softmax(-1), theirs.softmax(-1), reduction="none").sum(-1)
-    else:
-        errors = (ours - theirs).square().mean(-1)
-    if isinstance(batch, Mapping):
-        decodes = "decoder_input_ids" in batch
-        mask = batch.get("decoder_attention_mask" if decodes else "attention_mask")
-        if isinstance(mask, Tensor) and mask.shape == errors.shape:
-            errors = errors[mask.to(errors.device, torch.bool)]
-    return errors.mean()
+    ours, theirs = (real_positions(main_tensor(t), batch).float() for t in (output, teacher))
+    if kind == "mse":
+        return F.mse_loss(ours, theirs)
+    return F.kl_div(ours.log_softmax(-1), theirs.softmax(-1), reduction="none").sum(-1).mean()
 
 
 def main_tensor(output: Any) -> Tensor:

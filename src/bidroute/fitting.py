@@ -4,23 +4,23 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bidroute import checks
-from bidroute.batches import Forward, call, repeat
-from bidroute.calibration import calibrate, priced_market, set_compute
+from bidroute.batches import Forward, call, endless
+from bidroute.calibration import CALIBRATION_BATCHES, calibrate, priced_market, set_compute
 from bidroute.distillation import DISTANCES, distance
 from bidroute.market import Demand, Market
 from bidroute.mixture import MixtureOfExperts
-from bidroute.probing import evaluating
+from bidroute.probing import training_only
 from bidroute.progress import progress
 from bidroute.routers import BiddingRouter, Routing
 
 _FIRST_BUDGET = 0.9
-_CALIBRATION_BATCHES = 32
 
 
 def fit_bids(
@@ -55,7 +55,8 @@ def fit_bids(
 
     Example:
         >>> from bidroute import FeedForwardExperts, track
-        >>> model = MixtureOfExperts(FeedForwardExperts(16, 8, 8), BiddingRouter(16, 8, bids="value"))
+        >>> router = BiddingRouter(16, 8, bids="value")
+        >>> model = MixtureOfExperts(FeedForwardExperts(16, 8, 8), router)
         >>> model = fit_bids(model, torch.randn(20, 256, 16).unbind(), target_compute=0.3, steps=20)
         >>> with track(model) as usage:
         ...     _ = model(torch.randn(4096, 16))
@@ -64,7 +65,7 @@ def fit_bids(
     """
     market = priced_market(model)
     target = market.check_budget("target_compute", target_compute)
-    stream = repeat(batches, checks.whole("steps", steps, 2))
+    stream = islice(endless(batches), checks.whole("steps", steps, 2))
     if not callable(loss):
         checks.choice("loss", loss, DISTANCES)
     noise = checks.number("noise", noise)
@@ -80,7 +81,7 @@ def fit_bids(
         )
     parameters = [p for student in students for p in student.bidder.parameters()]
     optimizer = torch.optim.Adam(parameters, checks.number("lr", lr))
-    recent: deque[Any] = deque(maxlen=_CALIBRATION_BATCHES)
+    recent: deque[Any] = deque(maxlen=CALIBRATION_BATCHES)
 
     def measure_loss(batch: Any) -> Tensor:
         if callable(loss):
@@ -98,7 +99,7 @@ def fit_bids(
                 optimizer.step()
                 optimizer.zero_grad()
                 budget = target + max(_FIRST_BUDGET - target, 0) * max(1 - 3 * step / steps, 0)
-                market.price = demand.log_price(demand.compute.new_tensor(budget)).exp()
+                market.price = demand.log_price(budget).exp()
                 if all(batch is not seen for seen in recent):
                     recent.append(batch)
         for student in students:
@@ -139,8 +140,8 @@ class _Student:
         """Fold the standardisation into the first layer, and give the router the result."""
         if self.moments is None:
             raise ValueError("A layer with value bids saw no item. Pass batches that reach it.")
-        self.bidder.hidden_weight /= self.moments[1]
-        self.bidder.hidden_bias -= (self.bidder.hidden_weight * self.moments[0]).sum(1)
+        self.bidder.hidden_weight.div_(self.moments[1])
+        self.bidder.hidden_bias.sub_((self.bidder.hidden_weight * self.moments[0]).sum(1))
         for theirs, ours in zip(self.router.parameters(), self.bidder.parameters(), strict=True):
             theirs.copy_(ours)
 
@@ -172,12 +173,7 @@ def _learn(market: Market, students: list[_Student], loss: Tensor) -> Demand:
 @contextmanager
 def _auditioning(model: nn.Module, students: list[_Student]) -> Iterator[None]:
     """Freeze the model, and let the students route."""
-    with ExitStack() as stack:
-        stack.enter_context(evaluating(model.modules()))
-        stack.enter_context(torch.enable_grad())
-        for parameter in model.parameters():
-            stack.callback(parameter.requires_grad_, parameter.requires_grad)
-            parameter.requires_grad_(False)
+    with training_only(model, []), ExitStack() as stack:
         for student in students:
             stack.enter_context(student.router.register_forward_hook(student.route))
         yield

@@ -41,7 +41,9 @@ class ComputeBudget(Callback):
             self._controller.load_state_dict(self._saved)
             self._saved = {}
 
-    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
         # This loss is already divided for accumulation, and scaled for float16.
         penalty = self.controller.penalty() / trainer.accumulate_grad_batches
         scaler = getattr(trainer.precision_plugin, "scaler", None)

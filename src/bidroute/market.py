@@ -1,6 +1,8 @@
 """One price for all the layers of a model, and the demand that tells which price meets a budget."""
 
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 import torch.distributed as dist
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 from bidroute import checks
 from bidroute.mixture import MixtureOfExperts, routed_layers
 from bidroute.routers import PricedRouter, Router, Routing
+from bidroute.taps import Decision
 
 # Demand is binned by log(limit / price). Bins are this fine at the price and widen with distance.
 _BINS = 4096
@@ -98,11 +101,13 @@ class Demand:
 
     def __init__(self, market: Market) -> None:
         self.market = market
+        self.calls = 0
         # The bins; then what was spent at any price, what was spent, and what all experts cost.
         self.counts = torch.zeros(_BINS + 3, dtype=torch.int64, device=market.device)
 
     def add(self, layer: MixtureOfExperts, routing: Routing) -> Tensor:
         """Count a decision, and return the experts' loads. Items with a NaN don't count."""
+        self.calls += 1
         router, bids = layer.router, routing.bids.detach()
         self.counts = self.counts.to(self.market.device)
         parts = self.market.parts[layer].to(bids.device)
@@ -138,17 +143,31 @@ class Demand:
         distances = (edges.abs().expm1() * _FINEST).copysign(edges)
         return distances + self._centre(), spent / self.counts[-1].clamp(min=1)
 
-    def log_price(self, compute: Tensor) -> Tensor:
+    def log_price(self, compute: Tensor | float) -> Tensor:
         """The log of the price at which these items would have spent `compute`, or the nearest."""
         log_prices, computes = self.curve()
         # Stay inside the range of the bids: beyond it, every price gives the same compute.
         margin = (computes[-1] - computes[0]) * 1e-6
-        compute = compute.clamp(computes[0] + margin, computes[-1] - margin)
-        return interpolate(compute, computes, log_prices).clamp(-_LOG_RANGE, _LOG_RANGE)
+        wanted = (compute + 0 * margin).clamp(computes[0] + margin, computes[-1] - margin)
+        return interpolate(wanted, computes, log_prices).clamp(-_LOG_RANGE, _LOG_RANGE)
 
     def _centre(self) -> Tensor:
         price = self.market.price
         return price.where(price > 0, 1).log()
+
+
+@contextmanager
+def demand_of(market: Market) -> Iterator[Demand]:
+    """Gather the demand of the passes that this thread makes."""
+    demand = Demand(market)
+    with ExitStack() as stack:
+        for layer in market.layers.values():
+
+            def add(decision: Decision, layer: MixtureOfExperts = layer) -> None:
+                demand.add(layer, decision.routing)
+
+            stack.enter_context(layer.taps.listening(add))
+        yield demand
 
 
 def sum_over_ranks(counts: Tensor, group: "dist.ProcessGroup | None") -> Tensor:

@@ -1,7 +1,7 @@
 """Carries a model's padding mask to layers that its blocks call as `mlp(x)`."""
 
 import inspect
-import threading
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from bidroute.mixture import MixtureOfExperts, routed_layers
 from bidroute.taps import recomputing
+from bidroute.threads import PerThread
 
 
 def bind_mask(model: nn.Module, argument: str = "attention_mask") -> nn.Module:
@@ -36,24 +37,30 @@ def bind_mask(model: nn.Module, argument: str = "attention_mask") -> nn.Module:
         >>> model(torch.randn(1, 2, 2), attention_mask=torch.tensor([[1, 0]]))[0, 1].tolist()
         [0.0, 0.0]
     """
+    with ExitStack() as undo:
+        attach_mask(model, argument, undo)
+        undo.pop_all()
+    return model
+
+
+def attach_mask(model: nn.Module, argument: str, undo: ExitStack) -> None:
+    """`bind_mask`, until `undo` is closed."""
     scopes: dict[str, list[MixtureOfExperts]] = {}
     for name, layer in routed_layers(model).items():
         scopes.setdefault(_scope(model, name), []).append(layer)
-    bindings = []
     for name, layers in scopes.items():
         scope = model.get_submodule(name)
         # The mask of a speech or vision tower, if it has one, doesn't count its items.
-        if getattr(scope, "main_input_name", "input_ids") == "input_ids":
-            bindings.append((scope, _Binding(scope, argument), layers))
-
-    for scope, binding, layers in bindings:
-        scope.register_forward_pre_hook(binding.enter, with_kwargs=True)
-        scope.register_forward_hook(binding.leave, always_call=True)
+        if getattr(scope, "main_input_name", "input_ids") != "input_ids":
+            continue
+        binding = _Binding(scope, argument)
+        undo.enter_context(scope.register_forward_pre_hook(binding.enter, with_kwargs=True))
+        undo.enter_context(scope.register_forward_hook(binding.leave, always_call=True))
         inside = set(scope.modules()) - {scope}
         for layer in layers:
             if getattr(layer.bound_mask, "scope", None) not in inside:
+                undo.callback(setattr, layer, "bound_mask", layer.bound_mask)
                 layer.bound_mask = binding
-    return model
 
 
 def _scope(model: nn.Module, layer: str) -> str:
@@ -82,18 +89,18 @@ class _Binding:
 
     def __setstate__(self, state: tuple[nn.Module, str, int | None]) -> None:
         self.scope, self.argument, self.position = state
-        self.call = _Call()
+        self.open = PerThread()
         self.replayed: Tensor | None = None  # the mask of the pass that backward is in
 
     def enter(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         passed = self.position is not None and self.position < len(args)
         mask = args[self.position or 0] if passed else kwargs.get(self.argument)
         # A mask that is already expanded for attention, as for a static cache, isn't ours to read.
-        self.call.mask = mask if isinstance(mask, Tensor) and mask.ndim <= 2 else None
-        self.call.open = True
+        self.open.tensors.append(mask if isinstance(mask, Tensor) and mask.ndim <= 2 else None)
 
     def leave(self, _: nn.Module, args: tuple[Any, ...], output: object) -> None:
-        mask, self.call.mask, self.call.open = self.call.mask, None, False
+        mask = self.open.tensors[-1] if self.open.tensors else None
+        self.open.tensors.clear()  # also any that a KeyboardInterrupt left behind
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return
         # Backward takes later passes first, so each pass's outputs can bring its mask back.
@@ -103,7 +110,8 @@ class _Binding:
                 tensor.register_hook(lambda _: setattr(self, "replayed", mask))
 
     def __call__(self, shape: torch.Size) -> Tensor | None:
-        mask = self.replayed if not self.call.open and recomputing() else self.call.mask
+        masks = self.open.tensors
+        mask = masks[-1] if masks else self.replayed if recomputing() else None
         if mask is None or mask.shape == shape:
             return mask
         if mask.ndim == 2 and len(shape) == 1:
@@ -116,9 +124,3 @@ class _Binding:
             f"shape {list(shape)}; expected [batch, length] for both. Bind only the part of the "
             "model that this mask describes, or pass mask= to the layer."
         )
-
-
-class _Call(threading.local):
-    def __init__(self) -> None:
-        self.mask: Tensor | None = None
-        self.open = False

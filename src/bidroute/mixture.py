@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +11,13 @@ from bidroute import checks
 from bidroute.costs import CostMeter
 from bidroute.experts import ExpertList, FeedForwardExperts
 from bidroute.experts.modules import zeros_from
-from bidroute.precision import FullPrecisionBuffers
 from bidroute.probing import probe
+from bidroute.records import Recorded
 from bidroute.routers import PricedRouter, Router, Routing
 from bidroute.taps import Decision, Taps
 
 
-class MixtureOfExperts(FullPrecisionBuffers):
+class MixtureOfExperts(Recorded):
     """Runs the experts that each item won, and sums their weighted outputs. Losers never run.
 
     Args:
@@ -69,8 +69,12 @@ class MixtureOfExperts(FullPrecisionBuffers):
         given = None if costs is None else _checked_costs(costs, self.num_experts)
         self.meter = CostMeter(self.experts, shared, pool, given)
         self._costs = given if given and example_input is None else self._measure(example_input)
-        device = next((p.device for p in self.parameters()), None)
-        self.register_buffer("costs", torch.empty(self.num_experts, device=device).float())
+        costs = torch.empty(self.num_experts, dtype=torch.float32)
+        self.register_buffer("costs", costs)
+        for name, buffer in self.named_buffers(recurse=False):
+            setattr(
+                self, name, torch.zeros_like(buffer, device=next(self.parameters(), costs).device)
+            )
         self.reset_parameters()
         self.taps = Taps()
         self.bound_mask: Callable[[torch.Size], Tensor | None] | None = None
@@ -80,6 +84,18 @@ class MixtureOfExperts(FullPrecisionBuffers):
         self.costs.copy_(self.costs.new_tensor(self._costs))
         if isinstance(self.router, PricedRouter):
             self.router.set_costs(self._costs)
+
+    def record(self) -> dict[str, Any]:
+        def describe(part: nn.Module) -> dict[str, Any]:
+            ours = isinstance(part, Router | FeedForwardExperts)
+            return {"kind": type(part).__name__, **(getattr(part, "options", {}) if ours else {})}
+
+        return {
+            "experts": describe(self.experts),
+            "router": describe(self.router),
+            "custom": self.shared is not None or self.pool is not None,
+            "mask": getattr(self.bound_mask, "argument", None),
+        }
 
     @overload
     def forward(

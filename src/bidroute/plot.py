@@ -35,7 +35,9 @@ def training_curves(curves: Mapping[str, Sequence[float]], *, xlabel: str = "epo
     return figure
 
 
-def budget(compute: Sequence[float], prices: Sequence[float], target: float | None = None) -> Figure:
+def budget(
+    compute: Sequence[float], prices: Sequence[float], target: float | None = None
+) -> Figure:
     """Draw each step's compute against the target, above its price λ."""
     figure = Figure((7, 4.5), layout="constrained")
     top, bottom = map(_tidy, figure.subplots(2, sharex=True))
@@ -93,7 +95,7 @@ def quality(
         if not points:
             raise ValueError(f"The curve {name!r} must hold (compute, quality) points, got none")
         style = {"marker": "o", "markersize": 4} if len(points) > 1 else {"marker": "D", "ls": ""}
-        axes.plot(*zip(*sorted(points), strict=True), **style)  # type: ignore[arg-type]
+        axes.plot(*zip(*sorted(points), strict=True), **style)
     if log:
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))

@@ -1,6 +1,7 @@
 """Which dtype things have under autocast and after `model.half()`."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,11 @@ class FullPrecisionBuffers(nn.Module):
 def autocasts(x: Tensor) -> bool:
     """Whether autocast is on for the device of `x`."""
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    """Switch autocast off for the device of `x`, at no cost where it is off already."""
+    return torch.autocast(x.device.type, enabled=False) if autocasts(x) else nullcontext()
 
 
 def linear_dtype(x: Tensor) -> torch.dtype:

@@ -21,6 +21,20 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
             module.training = True
 
 
+@contextmanager
+def training_only(model: nn.Module, parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    """Run `model` in eval mode, with gradients for these of its parameters and no others."""
+    wanted, flags = set(parameters), {p: p.requires_grad for p in model.parameters()}
+    try:
+        for parameter in flags:
+            parameter.requires_grad_(parameter in wanted)
+        with evaluating(model.modules()), torch.enable_grad():
+            yield
+    finally:
+        for parameter, flag in flags.items():
+            parameter.requires_grad_(flag)
+
+
 def probe(module: nn.Module, x: Tensor) -> tuple[Tensor, int]:
     """Return `module(x)` and its FLOPs. Random state and batch-norm statistics stay as they are."""
     like = next(module.parameters(), x)

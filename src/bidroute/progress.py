@@ -17,9 +17,12 @@ def progress(steps: Iterable[T], total: int, title: str) -> Iterator[T]:
 
         yield from tqdm(steps, title, total, leave=False)
         return
-    # Python's last-resort handler, which serves a program that set up none, drops info.
-    level = logging.INFO if logger.hasHandlers() else logging.WARNING
     for done, step in enumerate(steps, 1):
         yield step
         if done % max(total // 10, 1) == 0:
-            logger.log(level, "%s: %d/%d", title, done, total)
+            say(f"{title}: {done}/{total}")
+
+
+def say(message: str) -> None:
+    """Log `message`, so that a program that has not set up logging shows it too."""
+    logger.log(logging.INFO if logger.hasHandlers() else logging.WARNING, "%s", message)

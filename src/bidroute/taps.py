@@ -121,7 +121,9 @@ def _tap(
     return weights.clone()
 
 
-@torch.library.custom_op("bidroute::tap_backward", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+@torch.library.custom_op(
+    "bidroute::tap_backward", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
 def _tap_backward(key: Tensor, grad: Tensor) -> Tensor:
     trainer = _BY_KEY[int(key)].trainer
     gradient = trainer.term_gradient() if trainer else None

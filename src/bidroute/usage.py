@@ -115,7 +115,9 @@ class LayerUsage(_Totals):
             costs, ones = torch.tensor(bill.experts, dtype=torch.float64), real.cpu().double()
             router = router_flops(self._layer.router, features) + bill.pool
             experts = (won.cpu() * costs).sum(-1)
-            self._billed.append(_Flops(experts, router * ones, bill.shared * ones, costs.sum() * ones))
+            self._billed.append(
+                _Flops(experts, router * ones, bill.shared * ones, costs.sum() * ones)
+            )
         return self._billed
 
     def _total(self, part: str) -> float:

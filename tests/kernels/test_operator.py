@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from bidroute import FeedForwardExperts
-from bidroute.kernels import ACTIVATIONS, Parameters, feed_forward, onednn, plan, reference
+from bidroute.kernels import ACTIVATIONS, Parameters, feed_forward, plan, private, reference
 
 
 def case(items, dim, hidden, count, density=0.4, dtype=torch.float64, **options):
@@ -45,7 +45,9 @@ def test_values_and_gradients_match_plain_torch(activation, sizes, density, bias
     check(*case(*sizes, density, activation=activation, bias=bias), tolerance=1e-7)
 
 
-@pytest.mark.parametrize("sizes", [(1, 67, 33, 5), (9, 515, 257, 9), (701, 131, 77, 11)])
+@pytest.mark.parametrize(
+    "sizes", [(1, 67, 33, 5), (9, 515, 257, 9), (90, 131, 177, 11), (701, 131, 177, 5)]
+)
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02), (torch.float16, 0.003)]
 )
@@ -58,10 +60,11 @@ def test_many_blocks_give_the_same_result(monkeypatch):
     check(*case(300, 9, 7, 40, bias=True), tolerance=1e-7)
 
 
-def test_machines_without_onednn_take_the_public_path(monkeypatch):
-    monkeypatch.setattr(onednn, "_PRESENT", False)
-    monkeypatch.setattr(onednn, "linear", None)
-    check(*case(701, 131, 77, 5, dtype=torch.float32), tolerance=1e-5)
+@pytest.mark.parametrize("items", [2, 701])
+def test_machines_without_private_operators_take_the_public_path(monkeypatch, items):
+    for name in "_ONEDNN", "_DOTS", "linear", "dots":
+        monkeypatch.setattr(private, name, False)
+    check(*case(items, 131, 177, 5, dtype=torch.float32), tolerance=1e-5)
 
 
 @pytest.mark.parametrize("frozen", ["up", "down", "up_bias", "down_bias"])

@@ -53,12 +53,12 @@ def test_checkpointed_layers_share_one_compiled_graph():
 
     def compile_layers(model):
         for layer in model.layers:
-            layer.compile(fullgraph=True, backend=counter, dynamic=True)
+            layer.compile(fullgraph=True, backend=counter)
         return model
 
     compiled = train("topk", compile_layers, partial(checkpoint, use_reentrant=False))
     assert_close(compiled, train("topk", lambda model: model))
-    assert counter.frame_count == 1
+    assert counter.frame_count == 2  # for the first batch size, and for any
 
 
 def test_a_bound_mask_and_track_work_in_a_full_graph():
@@ -72,7 +72,11 @@ def test_a_bound_mask_and_track_work_in_a_full_graph():
 
 
 def test_turning_the_dial_does_not_recompile():
-    layer, x, counter = make_layer().eval(), torch.randn(64, DIM), CompileCounterWithBackend("eager")
+    layer, x, counter = (
+        make_layer().eval(),
+        torch.randn(64, DIM),
+        CompileCounterWithBackend("eager"),
+    )
     compiled = torch.compile(layer, fullgraph=True, backend=counter)
     calibrate(layer, [x])
     for budget in 0.3, 0.6, 1:

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from builders import DIM, ROUTERS, assert_same, make_layer, make_stack
+from builders import DIM, ROUTERS, Stack, assert_same, make_stack, mlp
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -16,23 +16,26 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from bidroute import BiddingRouter, LagrangianComputeController, calibrate
+from bidroute import LagrangianComputeController, calibrate, convert
 
 WORLD = 2
 # Items on each rank, step by step. One item leaves experts idle; none leaves them all idle.
 LOADS = [(16, 16), (1, 1), (20, 0), (16, 16)]
 SCENARIOS = list(product(["ddp", "reentrant", "fsdp"], ROUTERS, ["stacked", "modules"]))
-SCENARIOS.append(("ddp", "value", "stacked"))
+SCENARIOS.append(("ddp", "converted", "stacked"))
+
+
+def converted():
+    model, x = Stack(mlp(24), mlp(24)).double(), torch.randn(64, DIM, dtype=torch.float64)
+    return convert(model, [x], target_compute=0.4, steps=3, num_experts=4)
 
 
 def build(way, router, experts):
     torch.manual_seed(0)
     wrap = partial(checkpoint, use_reentrant=True) if way == "reentrant" else None
-    if router != "value":
+    if router != "converted":
         return make_stack(router, experts, wrap=wrap).double()
-    model = make_stack()
-    model.layers[0] = make_layer(BiddingRouter(DIM, 4, bids="value"))
-    return model.double()
+    return converted()
 
 
 def whole(tensors):
@@ -40,7 +43,7 @@ def whole(tensors):
 
 
 def train(model, forward, router, rank=None):
-    target = 0.4 if router in ("bidding", "value") else None
+    target = 0.4 if router in ("bidding", "converted") else None
     controller = LagrangianComputeController(model, target, balance_weight=1)
     optimizer, history = torch.optim.SGD(model.parameters(), 0.05), []
     for loads in LOADS:
@@ -65,7 +68,9 @@ def calibration_batches():
 def work(rank, folder):
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / "store"), WORLD)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=WORLD, timeout=timedelta(seconds=60))
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=WORLD, timeout=timedelta(seconds=60)
+    )
     results = {}
     for way, router, experts in SCENARIOS:
         model = build(way, router, experts)

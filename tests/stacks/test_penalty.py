@@ -4,7 +4,16 @@ from functools import partial
 
 import pytest
 import torch
-from builders import DIM, Stack, assert_same, every_layer, gradients, make_layer, make_stack, snapshot
+from builders import (
+    DIM,
+    Stack,
+    assert_same,
+    every_layer,
+    gradients,
+    make_layer,
+    make_stack,
+    snapshot,
+)
 from torch.testing import assert_close
 from torch.utils.checkpoint import (
     CheckpointPolicy,
@@ -139,7 +148,9 @@ def test_memory_is_flat_and_a_forgotten_call_gets_one_warning(router, experts, c
             if index in (9, 999):
                 counts.append(live_tensors())
     assert counts[1] <= counts[0]
-    assert [str(w.message).split("()")[0] for w in caught] == [f"controller.{warning}"] * bool(warning)
+    assert [str(w.message).split("()")[0] for w in caught] == [f"controller.{warning}"] * bool(
+        warning
+    )
 
 
 def test_a_forgotten_step_is_noticed_within_a_few_updates(recwarn):

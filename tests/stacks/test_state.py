@@ -84,7 +84,9 @@ def test_two_models_in_one_process_do_not_disturb_each_other(router, experts):
     results, data = [], torch.randn(4, 32, DIM)
     for company in False, True:
         torch.manual_seed(0)
-        (model, *training), (other, other_controller, _) = (setup(router, experts) for _ in range(2))
+        (model, *training), (other, other_controller, _) = (
+            setup(router, experts) for _ in range(2)
+        )
         for x in data:
             if company:
                 other(x + 5)

@@ -123,10 +123,15 @@ def lightning_fit(tokens, router="bidding", experts="stacked", resume=None, epoc
 
 @every_layer
 def test_lightning_matches_a_plain_loop(router, experts):
-    (state, trainer), (expected, controller) = lightning_fit(TOKENS, router, experts), plain_loop(router, experts)
+    (state, trainer), (expected, controller) = (
+        lightning_fit(TOKENS, router, experts),
+        plain_loop(router, experts),
+    )
     assert_close(state, expected)
     assert trainer.callback_metrics["compute"] == pytest.approx(controller.compute)
-    assert trainer.callback_metrics["lambda_compute"] == pytest.approx(controller.lambda_compute, rel=1e-4)
+    assert trainer.callback_metrics["lambda_compute"] == pytest.approx(
+        controller.lambda_compute, rel=1e-4
+    )
 
 
 def test_lightning_scales_the_penalty_with_the_loss():
@@ -171,7 +176,9 @@ def test_lora_trains_the_experts_and_merges(router, experts):
 if __name__ == "__main__":
     import sys
 
-    trainer = hf_trainer(sys.argv[1], batch=BATCH // 2, ddp_backend="gloo", ddp_find_unused_parameters=False)
+    trainer = hf_trainer(
+        sys.argv[1], batch=BATCH // 2, ddp_backend="gloo", ddp_find_unused_parameters=False
+    )
     trainer.train()
     if trainer.is_world_process_zero():
         torch.save(snapshot(trainer.model), f"{sys.argv[1]}/state.pt")

@@ -1,5 +1,7 @@
 """Stacked MLP experts: the fast path."""
 
+from typing import Any
+
 import torch
 from einops import repeat
 from torch import Tensor, nn
@@ -17,7 +19,7 @@ class FeedForwardExperts(nn.Module):
         hidden_dim: Hidden units of each expert.
         num_experts: How many experts there are.
         activation: `"swiglu"`, `"geglu"` or `"geglu_tanh"`, which are gated; or `"silu"`,
-            `"gelu"`, `"gelu_tanh"`, `"relu"` or `"relu2"`.
+            `"gelu"`, `"gelu_tanh"`, `"quick_gelu"`, `"relu"` or `"relu2"`.
         bias: Whether both projections have biases.
 
     Attributes:
@@ -98,8 +100,11 @@ class FeedForwardExperts(nn.Module):
                 f"FeedForwardExperts expected shape [items, ..., {self.dim}], got {list(x.shape)}"
             )
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments that build these experts again."""
+        names = "dim", "hidden_dim", "num_experts", "activation"
+        return {name: getattr(self, name) for name in names} | {"bias": self.up_bias is not None}
+
     def extra_repr(self) -> str:
-        return (
-            f"dim={self.dim}, hidden_dim={self.hidden_dim}, num_experts={self.num_experts}, "
-            f"activation={self.activation!r}, bias={self.up_bias is not None}"
-        )
+        return ", ".join(f"{name}={value!r}" for name, value in self.options.items())

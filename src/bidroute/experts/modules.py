@@ -30,7 +30,8 @@ class ExpertList(nn.ModuleList):
     def forward(self, x: Tensor, won: Tensor, weights: Tensor) -> Tensor:
         """Run `x` [items, ...] through the experts that it `won` [items, experts]."""
         winners = won.T.nonzero()[:, 1].split(won.sum(0).tolist())
-        results, idle, shape = [], [], None
+        idle: list[Tensor] = []
+        results, shape = [], None
         for index, (expert, items) in enumerate(zip(self, winners, strict=True)):
             if len(items) == 0:
                 idle += expert.parameters() if torch.is_grad_enabled() else ()
@@ -47,7 +48,9 @@ class ExpertList(nn.ModuleList):
         like = x if x.is_floating_point() else results[0][1] if results else weights
         out = zeros_from(idle, (len(x), *shape), linear_dtype(like), x.device)
         for items, y, weight in results:
-            out.index_add_(0, items, y.to(out.dtype) * weight.to(out.dtype).view(-1, *[1] * len(shape)))
+            out.index_add_(
+                0, items, y.to(out.dtype) * weight.to(out.dtype).view(-1, *[1] * len(shape))
+            )
         return out
 
 

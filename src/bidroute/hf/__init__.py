@@ -1,4 +1,7 @@
-"""bidroute with transformers. Needs the extra `hf`."""
+"""bidroute with transformers. Needs the extra `hf`.
+
+Importing it offers our kernels to transformers, as `experts_implementation="bidroute"`.
+"""
 
 from importlib.util import find_spec
 
@@ -7,6 +10,9 @@ if find_spec("transformers") is None:
         "bidroute.hf needs transformers. Install bidroute with its extra, [hf]."
     )
 
+from bidroute.conversion.guard import guard_config
+from bidroute.hf.loading import from_pretrained
+from bidroute.hf.moe import swap_experts
 from bidroute.hf.trainer import add_controller
 
-__all__ = ["add_controller"]
+__all__ = ["add_controller", "from_pretrained", "guard_config", "swap_experts"]

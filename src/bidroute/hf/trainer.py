@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainerState
 
 from bidroute.controller import LagrangianComputeController
+from bidroute.conversion.guard import guard_config
 
 
 def add_controller(
@@ -25,11 +26,14 @@ def add_controller(
             "and start several GPUs with torchrun or accelerate launch."
         )
     controller = LagrangianComputeController(trainer.model, target_compute, **options)
+    guard_config(trainer.model)
     backward, log = trainer.accelerator.backward, trainer.log
 
     # Trainer has finished scaling the loss by here, whichever way the model and the batch chose.
     def backward_with_penalty(loss: Tensor, **kwargs: Any) -> None:
-        backward(loss + controller.penalty() / trainer.current_gradient_accumulation_steps, **kwargs)
+        backward(
+            loss + controller.penalty() / trainer.current_gradient_accumulation_steps, **kwargs
+        )
 
     def log_with_budget(logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:
@@ -37,7 +41,7 @@ def add_controller(
         log(logs, *args, **kwargs)
 
     trainer.accelerator.backward = backward_with_penalty
-    trainer.log = log_with_budget  # type: ignore[method-assign]
+    trainer.log = log_with_budget
     trainer.add_callback(_Steering(controller))
     return controller
 

@@ -22,18 +22,24 @@ class Activation:
     def __call__(self, pre: Tensor) -> Tensor:
         if not self.gated:
             return self.function(pre)
-        gate, value = pre.chunk(2, dim=-1)
+        gate, value = _halves(pre)
         return self.function(gate).mul_(value)
 
     def with_backward(self, pre: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """Return the output, and a function from its gradient to that of `pre`."""
         if not self.gated:
             return self.function(pre), lambda grad: self.derivative(grad, pre)
-        gate, value = pre.chunk(2, dim=-1)
+        gate, value = _halves(pre)
         opened = self.function(gate)
         return opened * value, lambda grad: torch.cat(
             [self.derivative(grad * value, gate), grad * opened], dim=-1
         )
+
+
+def _halves(pre: Tensor) -> tuple[Tensor, Tensor]:
+    gate, value = pre.chunk(2, dim=-1)
+    # torch finishes each row's last partial vector in scalar code, which a copy avoids.
+    return gate.contiguous() if gate.shape[-1] % 64 else gate, value
 
 
 _SILU = Activation(F.silu, aten.silu_backward.default)
@@ -49,6 +55,9 @@ ACTIVATIONS = {
     "silu": _SILU,
     "gelu": _GELU,
     "gelu_tanh": _GELU_TANH,
+    "quick_gelu": Activation(
+        lambda x: F.silu(1.702 * x) / 1.702, lambda grad, x: _SILU.derivative(grad, 1.702 * x)
+    ),
     "relu": Activation(F.relu, lambda grad, x: aten.threshold_backward.default(grad, x, 0)),
     "relu2": Activation(lambda x: F.relu(x).square(), lambda grad, x: 2 * grad * F.relu(x)),
 }

@@ -3,27 +3,28 @@
 import torch
 from torch import Tensor
 
+from bidroute.kernels import memory
 from bidroute.kernels.activations import ACTIVATIONS
 from bidroute.kernels.parameters import Parameters
-from bidroute.kernels.plan import Block, Plan, make_plan
-from bidroute.kernels.products import prefers_batches, project, weight_gradient
+from bidroute.kernels.plan import Block, make_plan
+from bidroute.kernels.products import project, weight_gradient
 
 
 def forward(
     x: Tensor, won: Tensor, weights: Tensor, parameters: Parameters, activation: str, keep: bool
 ) -> tuple[Tensor, Tensor]:
     """Return the output, and the up projections [S, U] for `backward` (none unless `keep`)."""
-    plan = _plan(x, won, parameters)
+    plan = make_plan(x, won, parameters)
     scales = plan.pick(weights).to(x.dtype).unsqueeze(1)
-    out = torch.zeros_like(x)
-    kept = x.new_empty(len(scales) if keep else 0, parameters.up.shape[1])
+    out = memory.empty(x, *x.shape).zero_()
+    kept = memory.empty(x, len(scales) if keep else 0, parameters.up.shape[1])
     for block in plan.blocks:
-        items, scale = plan.items[block.slots], scales[block.slots]
+        items, scale = block.items, scales[block.slots]
         rows = x.index_select(0, items)
-        pre = _up(plan, block, rows, parameters, kept[block.slots] if keep else None)
-        y = project(block.groups, ACTIVATIONS[activation](pre).mul_(scale), parameters.down)
+        pre = _up(block, rows, parameters, kept[block.slots] if keep else None)
+        y = project(block, ACTIVATIONS[activation](pre).mul_(scale), parameters.down)
         if parameters.down_bias is not None:
-            y.addcmul_(_per_slot(plan, block, parameters.down_bias, x), scale)
+            y.addcmul_(_per_slot(block, parameters.down_bias, x), scale)
         _add_rows(out, items, y)
     return out, kept
 
@@ -39,38 +40,38 @@ def backward(
     needs: list[bool],
 ) -> list[Tensor | None]:
     """Return the gradients of `x`, `weights` and each parameter, where `needs` asks for them."""
-    plan = _plan(x, won, parameters)
+    plan = make_plan(x, won, parameters)
     scales = plan.pick(weights).to(x.dtype).unsqueeze(1)
-    grad_x = torch.zeros_like(x) if needs[0] else None
+    grad_x = memory.empty(x, *x.shape).zero_() if needs[0] else None
     grad_scales = weights.new_empty(len(scales)) if needs[1] else None
     idle = (~won.any(0)).nonzero().squeeze(1)
     grad_up, grad_down, grad_up_bias, grad_down_bias = grad_parameters = [
-        p.new_empty(p.shape).index_fill_(0, idle, 0) if need and p is not None else None
+        memory.empty(p, *p.shape).index_fill_(0, idle, 0) if need and p is not None else None
         for p, need in zip(parameters, needs[2:], strict=True)
     ]
 
     for block in plan.blocks:
-        items, scale = plan.items[block.slots], scales[block.slots]
+        items, scale = block.items, scales[block.slots]
         rows, grad_y = x.index_select(0, items), grad.index_select(0, items)
-        pre = kept[block.slots] if len(kept) else _up(plan, block, rows, parameters)
+        pre = kept[block.slots] if len(kept) else _up(block, rows, parameters)
         hidden, through_activation = ACTIVATIONS[activation].with_backward(pre)
-        grad_hidden = project(block.groups, grad_y, parameters.down.mT)
+        grad_hidden = project(block, grad_y, parameters.down.mT)
         if grad_scales is not None:
             grad_scales[block.slots] = (grad_hidden * hidden).sum(1)
             if parameters.down_bias is not None:
-                bias = _per_slot(plan, block, parameters.down_bias, x)
+                bias = _per_slot(block, parameters.down_bias, x)
                 grad_scales[block.slots] += (grad_y * bias).sum(1)
         if grad_down is not None:
-            weight_gradient(block.groups, grad_y, hidden.mul_(scale), grad_down)
+            weight_gradient(block, grad_y, hidden.mul_(scale), grad_down)
         if grad_down_bias is not None:
             _bias_gradient(block, grad_y * scale, grad_down_bias)
         grad_pre = through_activation(grad_hidden.mul_(scale))
         if grad_up is not None:
-            weight_gradient(block.groups, grad_pre, rows, grad_up)
+            weight_gradient(block, grad_pre, rows, grad_up)
         if grad_up_bias is not None:
             _bias_gradient(block, grad_pre, grad_up_bias)
         if grad_x is not None:
-            _add_rows(grad_x, items, project(block.groups, grad_pre, parameters.up.mT))
+            _add_rows(grad_x, items, project(block, grad_pre, parameters.up.mT))
 
     grad_weights = None
     if grad_scales is not None:
@@ -79,32 +80,22 @@ def backward(
     return [grad_x, grad_weights, *grad_parameters]
 
 
-def _plan(x: Tensor, won: Tensor, parameters: Parameters) -> Plan:
-    experts, width, dim = parameters.up.shape
-    batched = prefers_batches(x, int(won.count_nonzero()) / experts, parameters.flops)
-    row_bytes = (2 * dim + 2 * width) * x.element_size()
-    return make_plan(won, flops=parameters.flops, row_bytes=row_bytes, batched=batched)
-
-
-def _up(
-    plan: Plan, block: Block, rows: Tensor, parameters: Parameters, out: Tensor | None = None
-) -> Tensor:
-    pre = project(block.groups, rows, parameters.up, out)
+def _up(block: Block, rows: Tensor, parameters: Parameters, out: Tensor | None = None) -> Tensor:
+    pre = project(block, rows, parameters.up, out)
     if parameters.up_bias is not None:
-        pre += _per_slot(plan, block, parameters.up_bias, rows)
+        pre += _per_slot(block, parameters.up_bias, rows)
     return pre
 
 
-def _per_slot(plan: Plan, block: Block, bias: Tensor, like: Tensor) -> Tensor:
-    first = block.groups[0]
-    if len(block.groups) == first.size == 1:
-        return bias[first.first].to(like.dtype)
-    return bias.index_select(0, plan.experts[block.slots]).to(like.dtype)
+def _per_slot(block: Block, bias: Tensor, like: Tensor) -> Tensor:
+    group = block.groups[0]
+    if len(block.groups) == group.size == 1:
+        return bias[group.first].to(like.dtype)
+    return bias.to(like.dtype).index_select(0, block.experts)
 
 
 def _bias_gradient(block: Block, grad: Tensor, out: Tensor) -> None:
-    sizes = [group.size * group.rows for group in block.groups]
-    for (first, size, rows), part in zip(block.groups, grad.split(sizes), strict=True):
+    for (first, size, rows), part in zip(block.groups, block.split(grad), strict=True):
         out[first : first + size] = part.view(size, rows, -1).sum(1)
 
 

@@ -8,6 +8,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from bidroute.kernels import grouped, reference
 from bidroute.kernels.parameters import Parameters
+from bidroute.precision import without_autocast
 
 _INPUTS = (
     "Tensor x, Tensor won, Tensor weights,"
@@ -40,13 +41,13 @@ def feed_forward(
 
 def _forward(x: Tensor, won: Tensor, weights: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     *parameters, activation, keep = rest
-    with torch.autocast(x.device.type, enabled=False):
+    with without_autocast(x):
         return grouped.forward(x, won, weights, Parameters(*parameters), activation, keep)
 
 
 def _backward(x: Tensor, won: Tensor, weights: Tensor, *rest: Any) -> list[Tensor]:
     *parameters, activation, grad, kept, needs = rest
-    with torch.autocast(x.device.type, enabled=False):
+    with without_autocast(x):
         grads = grouped.backward(
             grad.contiguous(), kept, x, won, weights, Parameters(*parameters), activation, needs
         )
@@ -76,7 +77,7 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
     needs = [ctx.needs_input_grad[0], *ctx.needs_input_grad[2:7]]
     if torch.is_grad_enabled():  # create_graph=True: the gradients need a graph of their own.
         # Views, because `weights` may itself depend on `x`, and that path is autograd's to add.
-        inputs = [t if t is None else t.view_as(t) for t in (x, weights, *parameters)]
+        inputs: list[Any] = [t if t is None else t.view_as(t) for t in (x, weights, *parameters)]
         out = reference.feed_forward(
             inputs[0], won, inputs[1], Parameters(*inputs[2:]), ctx.activation
         )

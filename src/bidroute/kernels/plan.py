@@ -6,10 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bidroute.kernels import private
+from bidroute.kernels.parameters import Parameters
+
 # A block's rows should stay in cache from the gather to the sum.
 _BLOCK_BYTES = 4 << 20
 # What one more call costs, in the FLOPs that it could have done instead.
-_CALL_FLOPS = 30e6
+_CALL_FLOPS = 25e6
 # Reading an expert's weights takes as long as multiplying this many rows by them.
 _FREE_ROWS = 16
 _MAX_GROUP = 16
@@ -28,6 +31,15 @@ class Block(NamedTuple):
 
     groups: list[Group]
     slots: slice
+    items: Tensor
+    experts: Tensor
+    scattered: bool  # whether its experts have about one row each
+
+    def split(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """Cut [slots, ...] into the rows of each group."""
+        if len(self.groups) == 1:
+            return (rows,)
+        return rows.split_with_sizes([group.size * group.rows for group in self.groups])
 
 
 class Plan(NamedTuple):
@@ -40,44 +52,57 @@ class Plan(NamedTuple):
 
     def pick(self, table: Tensor) -> Tensor:
         """Read each slot's entry of an [N, E] table, with zeros for padding."""
-        entries = table[self.items, self.experts]
+        entries = table.take(self.experts.add(self.items, alpha=table.shape[1]))
         return entries if self.real is None else entries.where(self.real, 0)
 
 
-def make_plan(won: Tensor, *, flops: int, row_bytes: int, batched: bool) -> Plan:
-    """Plan for experts that take `flops` and `row_bytes` a row; group them only if `batched`."""
+def make_plan(x: Tensor, won: Tensor, parameters: Parameters) -> Plan:
+    """Plan how `x` [N, D] goes through the experts that it `won` [N, E]."""
     experts, items = won.T.nonzero().unbind(1)
-    loads = torch.bincount(experts, minlength=won.shape[1])
-    groups = list(_groups(loads.tolist(), _CALL_FLOPS / flops if batched else 0))
-    blocks = list(_blocks(groups, _BLOCK_BYTES // row_bytes))
-    slots = blocks[-1].slots.stop if blocks else 0
-    if slots == len(items):
-        return Plan(blocks, items.contiguous(), experts.contiguous(), None)
+    counts = torch.bincount(experts, minlength=won.shape[1])
+    loads, flops = counts.tolist(), parameters.flops
+    mean_load = len(items) / max(len(loads) - loads.count(0), 1)
+    scattered = private.has_dots(x, parameters.up) and mean_load < _scattered_load(x, flops)
+    if scattered:
+        groups = [Group(expert, 1, load) for expert, load in enumerate(loads) if load]
+    else:
+        # oneDNN's float32 product takes one expert a call, and repays that unless they are tiny.
+        batched = not private.has_linear(x) or (flops < 1e5 and mean_load * flops < 1e7)
+        groups = list(_groups(loads, _CALL_FLOPS / flops, _MAX_GROUP if batched else 1))
 
-    rows = [0] * won.shape[1]
-    for group in groups:
-        rows[group.first : group.first + group.size] = [group.rows] * group.size
-    padded = loads.new_tensor(rows)
-    experts = torch.repeat_interleave(padded, output_size=slots)
-    ends = loads.cumsum(0)
-    shifts = ends - loads - padded.cumsum(0) + padded
-    winners = torch.arange(slots, device=won.device) + shifts.index_select(0, experts)
-    last = (ends - 1).index_select(0, experts)
-    return Plan(blocks, items.index_select(0, winners.minimum(last)), experts, winners <= last)
+    real, slots = None, sum(group.size * group.rows for group in groups)
+    if slots > len(items):
+        rows = [0] * len(loads)
+        for group in groups:
+            rows[group.first : group.first + group.size] = [group.rows] * group.size
+        padded, ends = counts.new_tensor(rows), counts.cumsum(0)
+        experts = torch.repeat_interleave(padded, output_size=slots)
+        shifts = ends - counts - padded.cumsum(0) + padded
+        winners = torch.arange(slots, device=won.device) + shifts.index_select(0, experts)
+        last = (ends - 1).index_select(0, experts)
+        items, real = items.index_select(0, winners.minimum(last)), winners <= last
+
+    row_bytes = 2 * sum(parameters.up.shape[1:]) * x.element_size()
+    blocks = [
+        Block(members, span, items[span], experts[span], scattered)
+        for members, span in _blocks(groups, _BLOCK_BYTES // row_bytes)
+    ]
+    return Plan(blocks, items, experts, real)
 
 
-def _round_up(rows: int) -> int:
-    """Keep to a few row counts: oneDNN compiles a kernel for each new one."""
-    step = 1 if rows <= 4 else 4 if rows <= 16 else max(8, 1 << rows.bit_length() >> 5)
-    return -(-rows // step) * step
+def _scattered_load(x: Tensor, flops: int) -> float:
+    """Below this many rows an expert, plain dot products beat a matrix product for each."""
+    if x.element_size() > 2:
+        return 2.5
+    return 1.3 if flops < 1e6 else 0  # Their 16-bit form is slow, so it only saves on calls.
 
 
-def _groups(loads: list[int], call_rows: float) -> Iterator[Group]:
+def _groups(loads: list[int], call_rows: float, max_size: int) -> Iterator[Group]:
     """Double each group for as long as the added padding costs less than the call it saves."""
     first = 0
     while first < len(loads):
         size, rows = 1, loads[first]
-        while rows and call_rows and size < _MAX_GROUP:
+        while rows and size < max_size:
             more = loads[first + size : first + 2 * size]
             if len(more) < size or not all(more):
                 break
@@ -86,19 +111,27 @@ def _groups(loads: list[int], call_rows: float) -> Iterator[Group]:
                 break
             size, rows = 2 * size, max(rows, most)
         if rows:
-            yield Group(first, size, _round_up(rows))
+            yield Group(first, size, _round_up(rows, call_rows))
         first += size
 
 
-def _blocks(groups: list[Group], capacity: int) -> Iterator[Block]:
+def _round_up(rows: int, call_rows: float) -> int:
+    """Keep to a few row counts: oneDNN compiles a kernel for each new one."""
+    cheap = min(max(int(call_rows) // 4, 8), 32)
+    step = max(min(cheap, rows // 2), rows // 32, 1)
+    step = 1 << step.bit_length() - 1
+    return -(-rows // step) * step
+
+
+def _blocks(groups: list[Group], capacity: int) -> Iterator[tuple[list[Group], slice]]:
     members: list[Group] = []
     start = stop = 0
     for group in groups:
         slots = group.size * group.rows
         if members and stop + slots - start > capacity:
-            yield Block(members, slice(start, stop))
+            yield members, slice(start, stop)
             members, start = [], stop
         members.append(group)
         stop += slots
     if members:
-        yield Block(members, slice(start, stop))
+        yield members, slice(start, stop)

@@ -3,7 +3,16 @@
 from bidroute.routers.base import Router, Routing
 from bidroute.routers.bidding import BiddingRouter
 from bidroute.routers.dense import DenseRouter
+from bidroute.routers.gate import GateRouter
 from bidroute.routers.priced import PricedRouter
 from bidroute.routers.topk import TopKRouter
 
-__all__ = ["BiddingRouter", "DenseRouter", "PricedRouter", "Router", "Routing", "TopKRouter"]
+__all__ = [
+    "BiddingRouter",
+    "DenseRouter",
+    "GateRouter",
+    "PricedRouter",
+    "Router",
+    "Routing",
+    "TopKRouter",
+]

@@ -1,7 +1,6 @@
 """What a router returns, and what the built-in ones share."""
 
-from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from bidroute import checks
-from bidroute.precision import FullPrecisionBuffers, autocasts
+from bidroute.precision import FullPrecisionBuffers, without_autocast
 
 # An expert starves below this share of an even load.
 _STARVING = 0.2
@@ -110,17 +109,32 @@ class Router(FullPrecisionBuffers):
         hunger = (1 - shares / _STARVING).clamp(min=-0.5 / _BOOST_RATE).nan_to_num(0)
         self.boost.add_(_BOOST_RATE * hunger * (1 + self.boost)).clamp_(0, _MAX_BOOST)
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments that build this router again."""
+        return {"dim": self.dim, "num_experts": self.num_experts}
+
     def extra_repr(self) -> str:
-        return f"dim={self.dim}, num_experts={self.num_experts}"
+        return ", ".join(f"{name}={value!r}" for name, value in self.options.items())
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` in the dtype of `x`, also under autocast: bfloat16 would tie many bids."""
-    with torch.autocast(x.device.type, enabled=False) if autocasts(x) else nullcontext():
+    with without_autocast(x):
         return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
 def highest(scores: Tensor, k: int) -> Tensor:
-    """Mark the `k` highest scores of each item."""
+    """Mark the `k` highest scores of each item. Scores are positive."""
+    many = not torch.compiler.is_compiling() and scores.numel() > 2048 * k
+    if many and scores.is_cpu and scores.dtype == torch.float32 and k <= 16:
+        # topk isn't vectorised. Positive floats order like their bits, and shifting the bits so
+        # that the maximum overflows leaves the runner-up on top.
+        bits = scores.view(torch.int32).clone()
+        for _ in range(k):
+            bits += (2**31 - 1) - bits.amax(-1, True) + 1
+        won = bits < 0
+        if (won.sum(-1, dtype=torch.int16) == k).all():  # else there were ties
+            return won
     best = scores.topk(k, sorted=False).indices
     return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)

@@ -1,5 +1,7 @@
 """The router whose experts run only when they are worth their cost."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -104,5 +106,8 @@ class BiddingRouter(PricedRouter):
         squares = (weights * weights).sum(-1, True) + self.num_experts**-2
         return Routing(bids, won, weights * (self.scale * squares.rsqrt()))
 
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, bids={self.bids!r}, scale={self.scale:g}"
+    @property
+    def options(self) -> dict[str, Any]:
+        names = "bids", "min_experts", "max_experts", "scale"
+        hidden = {"hidden_dim": self.weight.shape[1]} if self.bids == "value" else {}
+        return super().options | {name: getattr(self, name) for name in names} | hidden

@@ -115,9 +115,3 @@ class PricedRouter(Router):
             short = won.sum(-1, True, dtype=torch.int16) == have
             won = won.scatter(-1, best, short | won.gather(-1, best))
         return won
-
-    def extra_repr(self) -> str:
-        return (
-            f"{super().extra_repr()}, min_experts={self.min_experts}, "
-            f"max_experts={self.max_experts}"
-        )

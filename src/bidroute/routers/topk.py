@@ -1,5 +1,7 @@
 """The router with a fixed number of winners."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.types import Device
@@ -16,8 +18,9 @@ class TopKRouter(Router):
         num_experts: Experts that bid.
         k: Winners of each item.
         scores: `"softmax"` or `"sigmoid"`, which turns logits into bids.
-        renormalize: Whether the winners' weights are their bids divided by their sum. By default
-            they are, unless `k` is 1: a lone weight would be constant, and teach the router nothing.
+        renormalize: Whether the winners' weights are their bids divided by their norm. By default
+            they are, unless `k` is 1: a lone, constant weight would teach the router nothing.
+        norm: 1 makes the weights sum to one, as is usual. 2 gives them unit length.
         scale: A factor on the weights.
 
     Example:
@@ -33,6 +36,7 @@ class TopKRouter(Router):
         *,
         scores: str = "softmax",
         renormalize: bool | None = None,
+        norm: int = 1,
         scale: float = 1.0,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -40,6 +44,7 @@ class TopKRouter(Router):
         super().__init__(dim, num_experts, device=device, dtype=dtype)
         self.k = checks.whole("k", k, 1, num_experts)
         self.scores = checks.choice("scores", scores, ("softmax", "sigmoid"))
+        self.norm = checks.whole("norm", norm, 1, 2)
         self.scale = checks.number("scale", scale)
         if renormalize and k == 1:
             raise ValueError(
@@ -59,11 +64,11 @@ class TopKRouter(Router):
         won = highest(self.boosted(bids), self.k)
         weights = bids * won
         if self.renormalize:
-            return Routing(bids, won, weights * (self.scale / (weights.sum(-1, True) + 1e-15)))
-        return Routing(bids, won, weights * self.scale)
+            length = weights.sum(-1, True) if self.norm == 1 else weights.norm(dim=-1, keepdim=True)
+            weights = weights / length.clamp(min=1e-15)
+        return Routing(bids, won, weights if self.scale == 1 else weights * self.scale)
 
-    def extra_repr(self) -> str:
-        return (
-            f"{super().extra_repr()}, k={self.k}, scores={self.scores!r}, "
-            f"renormalize={self.renormalize}, scale={self.scale:g}"
-        )
+    @property
+    def options(self) -> dict[str, Any]:
+        names = "k", "scores", "renormalize", "norm", "scale"
+        return super().options | {name: getattr(self, name) for name in names}

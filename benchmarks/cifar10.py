@@ -1,0 +1,221 @@
+"""Compare BidNet's fitted bids with static networks and other routing, all on one recipe.
+
+    python benchmarks/cifar10.py --config examples/configs/fitted_long.yaml
+
+Finished epochs are kept in --out, so the benchmark can be stopped and resumed.
+"""
+
+import copy
+import json
+import math
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations, pairwise
+from pathlib import Path
+
+import torch
+from jsonargparse import auto_cli
+from timing import hardware, interleaved, table, workers
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
+from torch.utils.flop_counter import FlopCounterMode
+
+import bidroute
+from bidroute import plot
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import cifar10_bidnet as example
+import image_data
+from cifar10_model import BidNet, Static
+from cifar10_training import train
+from hardware import DEVICE, autocast
+
+Point = tuple[float, float]  # multiply-adds, accuracy
+STATIC = [(48, 88, 2), (32, 64, 2), (32, 48, 2)]  # trunk, width, depth
+LEVELS = [0.9, 0.91]
+
+
+def train_static(config: example.Config, size: tuple[int, int, int]) -> Static:
+    data = image_data.load(config.data)
+    torch.manual_seed(config.seed)
+    model = Static(*size, len(data.classes))
+    train(
+        model,
+        data.train,
+        epochs=config.epochs,
+        batch_size=config.batch_size,
+        lr=config.lr,
+        checkpoint=config.out / f"static {size} epochs {config.epochs}.pt",
+        validate=lambda: {"accuracy": score(model, data.validation)[1]},
+    )
+    return model
+
+
+def train_routed(config: example.Config, routing_type: str) -> BidNet:
+    config = replace(config, routing_type=routing_type, out=config.out / routing_type)
+    example.main(config)
+    state = torch.load(config.out / "model.pt", weights_only=True)
+    model = BidNet(
+        routing_type, config.trunk, config.guess, config.towers, len(state["head.6.bias"])
+    )
+    model.load_state_dict(state)
+    return model.to(DEVICE, memory_format=torch.channels_last)
+
+
+@torch.no_grad()
+def logits_of(module: nn.Module, inputs: Tensor) -> Tensor:
+    with autocast():
+        return torch.cat([module(batch.to(DEVICE)) for batch in inputs.split(256)]).float().cpu()
+
+
+def score(model: nn.Module, split: image_data.Split) -> Point:
+    with FlopCounterMode(display=False) as counter:
+        correct = logits_of(model.eval(), split.images).argmax(-1) == split.labels
+    return counter.get_total_flops() / 2 / len(correct), correct.float().mean().item()
+
+
+def simple_policies(model: BidNet, data: image_data.Data, base: float) -> dict[str, list[Point]]:
+    """Random routing and a confidence threshold over the same towers, at `base` MACs for none."""
+    costs = model.towers.costs.cpu() / 2
+
+    def outcomes(split: image_data.Split) -> tuple[Tensor, Tensor, Tensor]:
+        features = logits_of(model.features, split.images)
+        logits = torch.stack(
+            [logits_of(p, features) for p in (model.head, *model.towers.experts)], 1
+        )
+        return logits, 1 - logits[:, 0].softmax(-1).amax(-1), split.labels
+
+    def point(won: Tensor, logits: Tensor, labels: Tensor) -> Point:
+        correct = (logits[:, 0] + (logits[:, 1:] * won[..., None]).sum(1)).argmax(-1) == labels
+        return base + (won * costs).sum(1).mean().item(), correct.float().mean().item()
+
+    (logits, doubt, labels), held = outcomes(data.test), outcomes(data.validation)
+    sets = [s for n in range(len(costs)) for s in combinations(range(len(costs)), n + 1)]
+    sets = [torch.isin(torch.arange(len(costs)), torch.tensor(s)) for s in sets]
+    curves: dict[str, list[Point]] = {"random routing": [], "confidence threshold": []}
+    for budget in example.BUDGETS:
+        curves["random routing"].append(
+            point(torch.rand(len(labels), len(costs)) < budget, logits, labels)
+        )
+        # Images in doubt get one set of towers. Validation data chooses the set and the threshold.
+        options = [
+            (s, held[1].quantile(max(1 - budget * costs.sum() / costs[s].sum(), 0))) for s in sets
+        ]
+        chosen, threshold = max(
+            options, key=lambda o: point(o[0] & (held[1] >= o[1])[:, None], held[0], held[2])[1]
+        )
+        curves["confidence threshold"].append(
+            point(chosen & (doubt >= threshold)[:, None], logits, labels)
+        )
+    return curves
+
+
+def crossing(points: list[Point], accuracy: float) -> float | None:
+    """The cost at which a curve first reaches `accuracy`, interpolated in log cost."""
+    for (low, before), (high, after) in pairwise(sorted(points)):
+        if before < accuracy <= after:
+            return low * (high / low) ** ((accuracy - before) / (after - before))
+    return None
+
+
+def fold_batch_norms(model: nn.Module) -> nn.Module:
+    for block in list(model.eval().modules()):
+        if isinstance(block, nn.Sequential) and isinstance(block[0], nn.Conv2d):
+            block[0], block[1] = fuse_conv_bn_eval(block[0], block[1]), nn.Identity()
+    return model.to(memory_format=torch.channels_last)
+
+
+@torch.inference_mode()
+def timings(models: dict[str, nn.Module], images: Tensor) -> Iterator[dict[str, float]]:
+    """Mean milliseconds at batch 256 and 1. A mean, since few images are dear."""
+    for batch, calls in (256, 8), (1, 100):
+
+        def draw(batch: int = batch, calls: int = calls) -> Tensor:
+            return images[torch.randint(len(images), (calls, batch))].to(DEVICE)
+
+        rivals = {
+            name: lambda x, m=model: [m(each) for each in x] for name, model in models.items()
+        }
+        with autocast():
+            times = interleaved(rivals, draw, seconds=15)
+        yield {name: ms / calls for name, ms in times.items()}
+
+
+def compare(models: dict[str, nn.Module], data: image_data.Data, out: Path) -> None:
+    fitted, points = models["fitted"], {name: score(m, data.test) for name, m in models.items()}
+    dial = json.loads((out / "fitted" / "metrics.json").read_text())["dial"]
+    curves = {
+        "fitted bids": [(point["flops"] / 2, point["accuracy"]) for point in dial],
+        "static networks": [point for name, point in points.items() if name.startswith("static")],
+        "top-1, end to end": [points["topk"]],
+        "bidding, end to end": [points["softmax"]],
+    }
+    curves |= simple_policies(fitted, data, base=curves["fitted bids"][0][0])
+    figure = plot.quality(
+        curves, xlabel="mean multiply-adds an image", ylabel="test accuracy", log=True
+    )
+    figure.savefig(out / "cifar10.png")
+
+    # Time the fitted model at each budget where it reaches one of the levels.
+    timed = {name: fold_batch_norms(model) for name, model in models.items()}
+    for level in LEVELS:
+        if budget := next((point for point in dial if point["accuracy"] >= level), None):
+            name = f"fitted at {budget['budget']}"
+            timed[name], points[name] = (
+                copy.deepcopy(fitted),
+                (budget["flops"] / 2, budget["accuracy"]),
+            )
+            bidroute.set_compute(timed[name], budget["budget"])
+    large, single = timings(timed, data.test.images)
+    rows = [
+        {"model": name, "M multiply-adds": macs / 1e6, "accuracy": f"{accuracy:.2%}"}
+        | {"ms, batch 256": large[name], "ms, batch 1": single[name]}
+        for name, (macs, accuracy) in points.items()
+    ]
+    needs = [
+        {"M multiply-adds for": f"{level:.0%}"}
+        | {name: (crossing(c, level) or math.nan) / 1e6 for name, c in curves.items() if len(c) > 1}
+        for level in LEVELS
+    ]
+    print(f"{hardware()}\n\n{table(rows)}\n\n{table(needs)}\n\n{table([dispatch(fitted, data)])}")
+    results = {"hardware": hardware(), "models": rows, "curves": curves}
+    (out / "metrics.json").write_text(json.dumps(results, indent=1))
+
+
+@torch.inference_mode()
+def dispatch(model: BidNet, data: image_data.Data) -> dict[str, float]:
+    """Time the model against its parts alone, on as many images each, already gathered."""
+
+    def draw() -> tuple[Tensor, list[Tensor]]:
+        images = data.test.images[torch.randint(len(data.test.images), (256,))].to(DEVICE)
+        with bidroute.track(model) as usage:
+            model(images)
+        features = model.features(images)
+        return images, [features[won] for won in usage.layers["towers"].won.T]
+
+    def parts(inputs: tuple[Tensor, list[Tensor]]) -> None:
+        model.head(model.features(inputs[0]))
+        for tower, share in zip(model.towers.experts, inputs[1], strict=True):
+            tower(share)
+
+    with autocast():
+        times = interleaved(
+            {"routed": lambda x: model(x[0]), "parts alone": parts}, draw, seconds=8
+        )
+    return times | {"routed ÷ parts": times["routed"] / times["parts alone"]}
+
+
+def main(config: example.Config) -> None:
+    config = replace(config, out=config.out or Path("runs/cifar10"))
+    config.out.mkdir(parents=True, exist_ok=True)
+    with workers() as pool:
+        jobs = {"fitted": pool.submit(train_routed, config, "fitted")}
+        jobs |= {f"static {size}": pool.submit(train_static, config, size) for size in STATIC}
+        jobs |= {kind: pool.submit(train_routed, config, kind) for kind in ("softmax", "topk")}
+        models = {name: job.result() for name, job in jobs.items()}
+    compare(models, image_data.load(config.data), config.out)
+
+
+if __name__ == "__main__":
+    main(auto_cli(example.Config, as_positional=False))

@@ -1,0 +1,156 @@
+"""Compare bidding with top-k and dense layers on the language-model example.
+
+    python benchmarks/language.py --data shakespeare.txt
+
+Finished runs are kept in --out, so the benchmark can be stopped and resumed.
+"""
+
+import copy
+import json
+import statistics
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from floor import DenseMLP
+from jsonargparse import auto_cli
+from timing import hardware, interleaved, table, workers
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import bidroute
+from bidroute import FeedForwardExperts, MixtureOfExperts, TopKRouter, plot
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import language_model as lm
+
+
+def top_k(k: int, **options: Any) -> nn.Module:
+    router = TopKRouter(lm.DIM, lm.EXPERTS, k, **options)
+    return MixtureOfExperts(FeedForwardExperts(lm.DIM, lm.HIDDEN, lm.EXPERTS), router)
+
+
+def dense(experts: float) -> nn.Module:
+    return DenseMLP(lm.DIM, round(experts * lm.HIDDEN), fast=False, chunk=lm.CONTEXT)
+
+
+# Each family builds its MLP from a mean number of experts a token.
+FAMILIES: dict[str, tuple[Callable[[Any], nn.Module], list[float]]] = {
+    "dense": (dense, [4, 16]),
+    "top-k, softmax": (partial(top_k, norm=2, scale=1.4), [2, 4]),
+    "top-k, sigmoid": (partial(top_k, scores="sigmoid", norm=2), [2, 4]),
+    "bidding": (lambda _: lm.bidding_mlp(), [1.5, 2, 3]),
+}
+
+
+def train(
+    data: Path, out: Path, steps: int, family: str, experts: float, seed: int
+) -> dict[str, Any]:
+    """Train one model, unless `out` has it already."""
+    path = out / f"{family} {experts} seed {seed} steps {steps}.pt"
+    if not path.exists():
+        torch.manual_seed(seed)
+        characters, tokens, held_out = lm.read(data)
+        model = lm.gpt(len(characters), partial(FAMILIES[family][0], experts))
+        target = experts / lm.EXPERTS if family == "bidding" else None
+        controller = (
+            None if family == "dense" else bidroute.LagrangianComputeController(model, target)
+        )
+        lm.train(model, controller, tokens, steps, seed)
+        result = {"loss": lm.validate(model, held_out), "state": model.state_dict()}
+        result["flops"] = mlp_flops(model, held_out)
+        if family == "bidding":
+            bidroute.calibrate(model, [lm.sample(tokens) for _ in range(2)], forward=lm.loss_on)
+        torch.save(
+            result | {"state": model.state_dict()} | halved(model, family, experts, held_out),
+            path.with_suffix(".tmp"),
+        )
+        path.with_suffix(".tmp").replace(path)
+    return torch.load(path, weights_only=True)
+
+
+def halved(
+    model: nn.Module, family: str, experts: float, held_out: torch.Tensor
+) -> dict[str, float]:
+    """The loss with half the experts, where that leaves at least one."""
+    if family == "dense" or experts < 2:
+        return {}
+    model = copy.deepcopy(model)
+    if family == "bidding":
+        bidroute.set_compute(model, experts / 2 / lm.EXPERTS)
+    for router in model.modules():
+        if isinstance(router, TopKRouter):
+            router.k //= 2
+    return {"half_loss": lm.validate(model, held_out)}
+
+
+def mlp_flops(model: nn.Module, held_out: torch.Tensor) -> float:
+    """FLOPs for one token in the MLPs, routers included."""
+    with FlopCounterMode(display=False) as counter:
+        lm.validate(model, held_out)
+    counts = counter.get_flop_counts()
+    tokens = len(held_out.unfold(0, lm.CONTEXT + 1, lm.CONTEXT)[:2048]) * lm.CONTEXT
+    return (
+        sum(sum(each.values()) for name, each in counts.items() if name.endswith(".mlp")) / tokens
+    )
+
+
+def tokens_a_second(models: dict[str, nn.Module], tokens: torch.Tensor) -> list[dict[str, float]]:
+    """Whole-model throughput in inference, and in forward plus backward."""
+
+    def run(model: nn.Module, train: bool, batch: torch.Tensor) -> None:
+        with torch.set_grad_enabled(train):
+            loss = lm.loss_on(model, batch)
+        if train:
+            loss.backward()
+            model.zero_grad()
+
+    rates = []
+    for train in False, True:
+        calls = {name: partial(run, model, train) for name, model in models.items()}
+        times = interleaved(calls, partial(lm.sample, tokens), seconds=10, warm_up=8)
+        rates.append({name: lm.BATCH * lm.CONTEXT / ms for name, ms in times.items()})
+    return rates
+
+
+def main(data: Path, out: Path = Path("runs/language"), steps: int = 1000, seeds: int = 3) -> None:
+    """Train every family at every size, then time them side by side."""
+    characters, tokens, _ = lm.read(data)
+    out.mkdir(parents=True, exist_ok=True)
+    sizes = [(family, experts) for family, (_, each) in FAMILIES.items() for experts in each]
+    with workers() as pool:
+        jobs = {
+            size: [pool.submit(train, data, out, steps, *size, s) for s in range(seeds)]
+            for size in sizes
+        }
+        runs = {size: [job.result() for job in each] for size, each in jobs.items()}
+
+    models = {}
+    for (family, experts), results in runs.items():
+        model = lm.gpt(len(characters), partial(FAMILIES[family][0], experts))
+        model.load_state_dict(results[0]["state"])
+        models[f"{family} {experts}"] = model
+    inference, training = tokens_a_second(models, tokens)
+
+    rows, curves = [], {}
+    for name, ((family, experts), results) in zip(models, runs.items(), strict=True):
+        losses, flops = [r["loss"] for r in results], statistics.mean(r["flops"] for r in results)
+        rises = [r["half_loss"] - r["loss"] for r in results if "half_loss" in r]
+        row = {"MLP": family, "experts a token": experts, "MLP kFLOPs": flops / 1e3}
+        row["loss"] = f"{statistics.mean(losses):.4f} ± {statistics.pstdev(losses):.4f}"
+        row["at half"] = f"{statistics.mean(rises):+.4f}" if rises else ""
+        rows.append(
+            row | {"infer, k tokens/s": inference[name], "train, k tokens/s": training[name]}
+        )
+        curves.setdefault(family, []).append((flops, statistics.mean(losses)))
+    print(f"{hardware()}\n\n{table(rows)}")
+    (out / "metrics.json").write_text(json.dumps({"hardware": hardware(), "rows": rows}, indent=1))
+    labels = {"xlabel": "FLOPs a token in MLPs and routers", "ylabel": "validation loss"}
+    plot.quality(curves, **labels, log=True).savefig(out / "language.png")
+
+
+if __name__ == "__main__":
+    auto_cli(main, as_positional=False)

@@ -1,0 +1,6 @@
+"""Turns a trained model's feed-forward layers into bidding experts, and rebuilds saved ones."""
+
+from bidroute.conversion.converting import convert
+from bidroute.conversion.restoring import restore
+
+__all__ = ["convert", "restore"]

@@ -1,0 +1,107 @@
+"""Builds routed layers again from the records in a `state_dict`."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bidroute import records
+from bidroute.conversion.discovery import Site
+from bidroute.conversion.guard import guard_config
+from bidroute.conversion.surgery import ConvertedLayer, absolute, install, replace, unfuse
+from bidroute.experts import FeedForwardExperts
+from bidroute.masks import attach_mask
+from bidroute.mixture import MixtureOfExperts
+from bidroute.routers import BiddingRouter, DenseRouter, GateRouter, TopKRouter
+
+_PARTS = {
+    kind.__name__: kind
+    for kind in (FeedForwardExperts, BiddingRouter, DenseRouter, GateRouter, TopKRouter)
+}
+
+
+def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
+    """Give a fresh copy of the original `model` the routed layers and weights of `state_dict`.
+
+    It works in place, needs no data, and returns `model`. After an error the model is as it was.
+
+    Example:
+        >>> from bidroute import convert
+        >>> def build():
+        ...     return nn.Sequential(nn.Linear(16, 192), nn.GELU(), nn.Linear(192, 16))
+        >>> x = torch.randn(512, 16)
+        >>> model = convert(build(), [x], target_compute=0.5, steps=10)
+        >>> torch.equal(restore(build(), model.state_dict())(x), model(x))
+        True
+    """
+    with ExitStack() as undo:
+        rebuild(model, state_dict, undo)
+        ours = {name: list(t.shape) for name, t in model.state_dict().items()}
+        saved = {name: list(t.shape) for name, t in state_dict.items()}
+        if odd := sorted(n for n in ours.keys() | saved.keys() if ours.get(n) != saved.get(n)):
+            shown = (f"{n} ({ours.get(n)} in the model, {saved.get(n)} saved)" for n in odd[:3])
+            raise ValueError(
+                f"The state_dict differs from this model in {len(odd)} entries, such as "
+                f"{'; '.join(shown)}. Build the model as the original was built."
+            )
+        model.load_state_dict(state_dict)
+        undo.pop_all()
+    guard_config(model)
+    return model
+
+
+def rebuild(model: nn.Module, state_dict: Mapping[str, Tensor], undo: ExitStack) -> None:
+    """Install the layers that `state_dict` has records of and `model` lacks, not yet loaded."""
+    found = {
+        key.rpartition(".")[0]: records.read(tensor)
+        for key, tensor in state_dict.items()
+        if key.rpartition(".")[2] == records.KEY
+    }
+    if not found:
+        raise ValueError("This state_dict has no routed layers. Load it with load_state_dict.")
+    unfuse(model, undo)
+    masks = set()
+    for name in sorted(found):  # A converted layer comes before the mixture in it.
+        record, old = found[name], _submodule(model, name)
+        if isinstance(old, ConvertedLayer | MixtureOfExperts):
+            continue
+        like = next(old.parameters(), next(model.parameters()))
+        if "ups" in record:
+            site = Site(tuple(absolute(up, name) for up in record["ups"]), name, "")
+            like = next(_submodule(model, site.ups[0]).parameters())
+            record = found[f"{name}.mixture"]
+            bias = like.new_zeros(record["experts"]["dim"])
+            install(model, site, ConvertedLayer(_mixture(name, record, like), bias, site), undo)
+        else:
+            replace(model, name, _mixture(name, record, like), undo)
+        masks.add(record["mask"])
+    for argument in masks - {None}:
+        attach_mask(model, argument, undo)
+
+
+def _submodule(model: nn.Module, name: str) -> nn.Module:
+    try:
+        return model.get_submodule(name)
+    except AttributeError as error:
+        raise ValueError(
+            f"The state_dict has a routed layer at {name!r}, and this {type(model).__name__} has "
+            "no such module. Build the model as the original was built."
+        ) from error
+
+
+def _mixture(name: str, record: dict[str, Any], like: Tensor) -> MixtureOfExperts:
+    if record["custom"] or any(
+        record[part]["kind"] not in _PARTS for part in ("experts", "router")
+    ):
+        raise ValueError(
+            f"The layer {name!r} has modules of your own in it, which cannot be built from a "
+            "record. Put such a layer into the model first (for from_pretrained, in prepare=)."
+        )
+
+    def build(kind: str, **options: Any) -> Any:
+        return _PARTS[kind](**options, device=like.device, dtype=like.dtype)
+
+    with torch.random.fork_rng([]):
+        return MixtureOfExperts(build(**record["experts"]), build(**record["router"]))

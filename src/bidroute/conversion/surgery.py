@@ -1,0 +1,99 @@
+"""Puts a routed layer in the place of a feed-forward layer, whatever code calls that one."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor, nn
+
+from bidroute.conversion.discovery import Site
+from bidroute.mixture import MixtureOfExperts
+from bidroute.records import Recorded
+from bidroute.threads import PerThread
+
+
+class Handover(nn.Module):
+    """Stands where an up projection stood, and hands its input to a `ConvertedLayer`.
+
+    It returns no features, so the model's own activation and dropout in between cost nothing.
+    That way the model's code stays as it is, even where one block holds half of an MLP.
+    """
+
+    def __init__(self, inputs: PerThread) -> None:
+        super().__init__()
+        self.inputs = inputs
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.inputs.tensors[:] = [x]
+        return x.new_empty(*x.shape[:-1], 0)
+
+
+class ConvertedLayer(Recorded):
+    """Stands where a down projection stood, and computes the whole feed-forward layer.
+
+    Attributes:
+        mixture: The experts. Each gives its difference from its mean output.
+        bias: The original bias, plus every expert's mean output.
+    """
+
+    weight = None  # T5 looks at its down projection's weight, if there is one.
+
+    def __init__(self, mixture: MixtureOfExperts, bias: Tensor, site: Site) -> None:
+        super().__init__()
+        self.mixture = mixture
+        self.bias = nn.Parameter(bias)
+        self.inputs = PerThread()
+        # Relative names, which hold in any wrapper around the model.
+        self._ups = [_relative(up, site.down) for up in site.ups]
+        self.to(bias.device)
+
+    def record(self) -> dict[str, Any]:
+        return {"ups": self._ups}
+
+    def forward(self, _: Tensor) -> Tensor:
+        if not self.inputs.tensors:
+            raise RuntimeError(
+                "A ConvertedLayer gets its input from the Handover before it. Call the module "
+                "that holds both, or this one's mixture."
+            )
+        out: Tensor = self.mixture(self.inputs.tensors.pop())
+        return out + self.bias.to(out.dtype)
+
+
+def install(model: nn.Module, site: Site, layer: ConvertedLayer, undo: ExitStack) -> None:
+    """Put `layer` at `site`. Closing `undo` takes it out again."""
+    for name in site.ups:
+        replace(model, name, Handover(layer.inputs), undo)
+    replace(model, site.down, layer, undo)
+
+
+def replace(model: nn.Module, name: str, module: nn.Module, undo: ExitStack) -> None:
+    """Put `module` at `name`, in the mode of the one that it replaces."""
+    parent, _, child = name.rpartition(".")
+    module.train(model.get_submodule(name).training)
+    _set(model.get_submodule(parent), child, module, undo)
+
+
+def unfuse(model: nn.Module, undo: ExitStack) -> None:
+    """Keep torch's transformer layers off their fused path, which bypasses their submodules."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            _set(module, "activation_relu_or_gelu", 0, undo)
+        elif isinstance(module, nn.TransformerEncoder):
+            _set(module, "use_nested_tensor", False, undo)
+
+
+def absolute(name: str, origin: str) -> str:
+    """Resolve a name that starts with one dot for each level above `origin`."""
+    levels = len(name) - len(name.lstrip("."))
+    return ".".join([*origin.split(".")[:-levels], name[levels:]])
+
+
+def _relative(name: str, origin: str) -> str:
+    ours, theirs = name.split("."), origin.split(".")
+    shared = next(i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
+    return "." * (len(theirs) - shared) + ".".join(ours[shared:])
+
+
+def _set(owner: nn.Module, name: str, value: Any, undo: ExitStack) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)

@@ -1,0 +1,216 @@
+import copy
+import logging
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from architectures import DENSE, text
+from builders import assert_same, snapshot
+from torch import nn
+from torch.testing import assert_close
+
+from bidroute import MixtureOfExperts, convert, set_compute, track
+from bidroute.batches import real_positions
+
+
+def quickly(model, batch, **options):
+    return convert(
+        model, [batch], **{"target_compute": 0.5, "steps": 3, "num_experts": 6} | options
+    )
+
+
+def routed(model):
+    return [name for name, module in model.named_modules() if isinstance(module, MixtureOfExperts)]
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_a_transformers_model_is_the_same_at_full_compute_and_fares_alike_in_any_batch(name):
+    build, draw = DENSE[name]
+    model, batch = build().eval(), draw()
+    expected = real_positions(model(**batch)[0], batch)
+    assert quickly(model, draw()) is model
+    assert len(routed(model)) == 2
+    with track(model) as usage:
+        together = model(**batch)[0]
+    assert 0.25 < usage.compute < 0.75
+    length = None
+    if "attention_mask" in batch:
+        assert next(iter(usage.layers.values())).items == batch["attention_mask"].sum()
+        length = 3
+    padded = "input_ids", "attention_mask"
+    alone = model(**{k: v[1:2, :length] if k in padded else v[1:2] for k, v in batch.items()})[0]
+    assert_close(alone, together[1:2, : alone.shape[1]], atol=1e-4, rtol=1e-4)
+    set_compute(model, 1)
+    assert_close(real_positions(model(**batch)[0], batch), expected, atol=1e-4, rtol=1e-4)
+
+
+class Own(nn.Module):
+    """Half a block, with its activation inline and an awkward hidden size."""
+
+    def __init__(self, between=F.gelu):
+        super().__init__()
+        self.norm, self.between = nn.LayerNorm(16), between
+        self.widen, self.narrow = nn.Linear(16, 53), nn.Linear(53, 16, bias=False)
+
+    def forward(self, x):
+        return x + self.narrow(
+            F.dropout(self.between(self.widen(self.norm(x))), 0.1, self.training)
+        )
+
+
+class Leaky(Own):
+    """Its hidden units are used outside the MLP too."""
+
+    def forward(self, x):
+        hidden = F.gelu(self.widen(x))
+        return self.narrow(hidden) + hidden.sum(-1, keepdim=True)
+
+
+def encoder():
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 40, batch_first=True), 2)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.Sequential(Own(), Own(nn.ReLU(inplace=True))),
+        lambda: nn.Sequential(Own(F.silu), Own(lambda x: F.relu(x) ** 2)).bfloat16(),
+        encoder,
+    ],
+)
+def test_a_users_own_model_converts_and_keeps_its_modes(build):
+    model = build()
+    x = torch.randn(8, 5, 16, dtype=next(model.parameters()).dtype)
+    with torch.no_grad():
+        expected = model.eval()(x)
+        quickly(model.train(), x)
+        assert all(module.training for module in model.modules())
+        set_compute(model.eval(), 1)
+        with track(model) as usage:
+            assert_close(model(x), expected, atol=torch.finfo(x.dtype).eps * 16, rtol=1e-4)
+    assert [layer.items for layer in usage.layers.values()] == [40, 40]
+
+
+def test_torchs_encoder_stays_routed_with_a_padding_mask():
+    model, x, padding = encoder().eval(), torch.randn(16, 9, 16), text()["attention_mask"] == 0
+    with torch.no_grad():
+        expected = model(x, src_key_padding_mask=padding)
+        set_compute(quickly(model, x), 1)
+        assert_close(model(x, src_key_padding_mask=padding)[~padding], expected[~padding])
+
+
+def test_a_skipped_expert_contributes_its_mean():
+    model, x = nn.Sequential(nn.Linear(16, 48), nn.GELU(), nn.Linear(48, 16)), torch.randn(99, 16)
+    mean = model(x).mean(0)
+    set_compute(quickly(model, x), 0)
+    assert_close(model(x), mean.expand(99, 16))
+
+
+def test_what_cannot_be_converted_is_left_and_reported(caplog):
+    head = nn.Sequential(nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 2))
+    model = nn.Sequential(Own(), Leaky(), Own(torch.tanh), Own(), head)
+    with caplog.at_level(logging.INFO, "bidroute"):
+        quickly(model, torch.randn(40, 16))
+    assert routed(model) == ["0.narrow.mixture", "3.narrow.mixture"]
+    assert "3.narrow (gelu, 6 experts)" in caplog.text
+    assert "left 1.narrow: with it replaced, the output changes" in caplog.text
+    assert "left 4.2: its output has another width" in caplog.text
+
+
+@pytest.mark.parametrize("layers", [["encoder.layer.1"], ["*.1.intermediate"], "encoder.layer.1"])
+def test_layers_can_be_named(layers):
+    model = quickly(DENSE["bert"][0](), text(), layers=layers)
+    assert routed(model) == ["encoder.layer.1.output.dense.mixture"]
+
+
+def interrupt_late(model, batch):
+    if torch.is_grad_enabled() and routed(model):
+        raise KeyboardInterrupt
+    return model(**batch)
+
+
+def mean_over_padding(model, batch):
+    return model(**batch)[0].mean(1)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"layers": ["pooler"]}, ValueError, "'pooler'.* encoder.layer.0.output.dense"),
+        ({"target_compute": 2}, ValueError, "from 0 to 1, got 2"),
+        ({"forward": mean_over_padding}, ValueError, "mask=None"),
+        ({"forward": interrupt_late}, KeyboardInterrupt, None),
+    ],
+)
+def test_a_failure_leaves_the_model_as_it_was(options, error, message):
+    model = DENSE["bert"][0]()
+    before = snapshot(model), str(model), model.config.to_dict()
+    with pytest.raises(error, match=message):
+        quickly(model, text(), **options)
+    assert_same(snapshot(model), before[0])
+    assert (str(model), model.config.to_dict()) == before[1:]
+    assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+    assert all(p.requires_grad for p in model.parameters())
+
+
+def test_a_model_with_no_mlp_is_refused():
+    with pytest.raises(ValueError, match="no feed-forward layer"):
+        quickly(nn.Linear(4, 4), torch.randn(5, 4))
+
+
+def test_tuning_brings_a_low_budget_closer_to_the_original():
+    original, x, errors = Own().eval(), torch.randn(2048, 16), []
+    for tune_steps in 0, 60:
+        batches = (torch.randn(256, 16) for _ in range(200))
+        options = {"target_compute": 0.25, "steps": 30, "tune_steps": tune_steps, "tune_lr": 3e-3}
+        model = convert(copy.deepcopy(original), batches, **options)
+        with track(model) as usage:
+            errors.append(F.mse_loss(model(x), original(x)))
+        assert usage.compute == pytest.approx(0.25, rel=0.05)
+        assert_same(model.norm.state_dict(), original.norm.state_dict())
+    assert errors[1] < 0.7 * errors[0]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "t5"])
+def test_generating_with_a_cache_matches_generating_without(name):
+    build, draw = DENSE[name]
+    model, prompts = quickly(build().eval(), draw()), {k: v[:4].flip(1) for k, v in text().items()}
+    options = {"max_new_tokens": 5, "pad_token_id": 0}
+    assert_same(*(model.generate(**prompts, **options, use_cache=c) for c in (True, False)))
+
+
+def test_a_pipeline_runs_the_converted_model():
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "film"]
+    tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)})
+    model = quickly(DENSE["distilbert"][0]().eval(), text())
+    classify = transformers.pipeline(
+        "text-classification", model, tokenizer=tokenizer, device="cpu"
+    )
+    with track(model) as usage:
+        assert len(classify(["good", "good film"], batch_size=2)) == 2
+    assert [layer.items for layer in usage.layers.values()] == [7, 7]
+
+
+def test_a_converted_model_can_be_copied_compiled_and_served_by_threads():
+    inputs = torch.randn(16, 40, 16).unbind()
+    model = quickly(nn.Sequential(Own(), Own()).eval(), inputs[0])
+    expected = [model(x) for x in inputs]
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(list(pool.map(model, inputs)), expected)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)), compiled:
+        assert_close([twin(x) for x in inputs[:2]], expected[:2])
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_converted_model_fine_tunes_under_checkpointing(reentrant):
+    model, batch, grads = quickly(DENSE["llama"][0](), text()), text(), []
+    for _ in range(2):
+        model.zero_grad()
+        model(**batch, labels=batch["input_ids"]).loss.backward()
+        grads.append([p.grad.clone() for p in model.parameters() if p.requires_grad])
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_close(*grads)

@@ -1,0 +1,130 @@
+"""Each example, end to end, on a little made-up data."""
+
+import json
+import runpy
+from pathlib import Path
+
+import cifar10_bidnet
+import cifar10_training
+import convert_pretrained
+import datasets
+import language_model
+import numpy as np
+import pytest
+import torch
+import transformers
+from architectures import DENSE
+from builders import assert_same
+from jsonargparse import auto_cli
+from PIL import Image
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("images"), np.random.default_rng(0)
+    features = datasets.Features(img=datasets.Image(), label=datasets.ClassLabel(names=["a", "b"]))
+    for split, size in {"train": 200, "test": 48}.items():
+        pixels = random.integers(256, size=(size, 32, 32, 3), dtype=np.uint8)
+        columns = {"img": [Image.fromarray(p) for p in pixels], "label": [0, 1] * (size // 2)}
+        datasets.Dataset.from_dict(columns, features).to_parquet(folder / f"{split}.parquet")
+    return folder
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text("a good film, [bold] and a bad one\n" * 400)
+    return tmp_path / "text.txt"
+
+
+def test_the_quickstart_gives_hard_inputs_more_compute():
+    result = runpy.run_path(EXAMPLES / "quickstart.py")
+    winners, hard = result["winners"], result["hard"]
+    assert winners[hard].mean() > 3 * winners[~hard].mean()
+
+
+def config(*arguments):
+    return auto_cli(cifar10_bidnet.Config, as_positional=False, args=list(map(str, arguments)))
+
+
+def train_bidnet(mode, data, out, *more):
+    small = ["--trunk=4", "--guess=4", "--towers=[4,6,8]", "--epochs=2", "--batch_size=64"]
+    file = EXAMPLES / "configs" / f"{mode}.yaml"
+    cifar10_bidnet.main(config("--config", file, "--data", data, "--out", out, *small, *more))
+    return json.loads((out / "metrics.json").read_text())
+
+
+@pytest.mark.parametrize("mode", ["dense", "topk", "softmax", "fitted"])
+def test_bidnet_trains_in_each_mode(mode, images, tmp_path):
+    metrics = train_bidnet(mode, images, tmp_path)
+    assert 0 <= metrics["test_accuracy"] <= 1
+    assert metrics["test_macs"] > 0
+    assert (metrics["test_compute"] == 1) == (mode == "dense")
+    assert len(list(tmp_path.glob("*.png"))) == 4
+
+
+def test_an_interrupted_bidnet_resumes_exactly_and_guards_its_folder(images, tmp_path, monkeypatch):
+    train_bidnet("softmax", images, tmp_path / "whole")
+    step = cifar10_training.Optimizer.step
+
+    def interrupt(self, progress):
+        if progress > 0.6:
+            raise KeyboardInterrupt
+        step(self, progress)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cifar10_training.Optimizer, "step", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            train_bidnet("softmax", images, tmp_path / "parts")
+    with pytest.raises(SystemExit, match="'seed': 0"):
+        train_bidnet("softmax", images, tmp_path / "parts", "--seed=1")
+    train_bidnet("softmax", images, tmp_path / "parts")
+    assert_same(*(torch.load(tmp_path / run / "model.pt") for run in ("whole", "parts")))
+
+
+def test_a_config_as_windows_saves_it_is_read(tmp_path):
+    (tmp_path / "c.yaml").write_bytes(b"\xef\xbb\xbfrouting_type: topk\r\nlambda_lr: 1e-3\r\n")
+    read = config("--config", tmp_path / "c.yaml")
+    assert (read.routing_type, read.lambda_lr) == ("topk", 0.001)
+
+
+@pytest.mark.parametrize("line", ["lambda_rate: 1", "routing_type: Sparse", "target_compute: 25"])
+def test_a_bad_config_is_named(line, tmp_path, capsys):
+    (tmp_path / "c.yaml").write_text(line)
+    with pytest.raises(SystemExit):
+        config("--config", tmp_path / "c.yaml")
+    assert line.split(":")[0] in capsys.readouterr().err.partition("error")[2]
+
+
+def test_data_that_cannot_be_had_says_what_to_do(tmp_path):
+    with pytest.raises(SystemExit, match="pass their folder as --data"):
+        train_bidnet("dense", tmp_path, tmp_path / "out")
+
+
+def test_the_language_model_learns_and_prints_its_passage(text, tmp_path, capsys):
+    language_model.main(text, tmp_path, steps=25)
+    assert json.loads((tmp_path / "metrics.json").read_text())["validation_loss"] < 1.5
+    assert "a good film, [bold] and" in capsys.readouterr().out
+
+
+def test_the_language_model_runs_under_torchrun(text, tmp_path, torchrun):
+    script = EXAMPLES / "language_model.py"
+    assert torchrun(script, "--data", text, "--out", tmp_path, "--steps=5").count("Validation") == 1
+    assert (tmp_path / "dial.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "measure"), [("vit", "accuracy"), ("bert", "cosine"), ("llama", "perplexity")]
+)
+def test_a_pretrained_model_converts(name, measure, images, text, tmp_path):
+    DENSE[name][0]().save_pretrained(tmp_path / "stock")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "good", "film"]
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(
+        tmp_path / "stock"
+    )
+    data = str(images if name == "vit" else text)
+    convert_pretrained.main(str(tmp_path / "stock"), data, tmp_path, steps=3, test_samples=16)
+    rows = json.loads((tmp_path / "metrics.json").read_text())
+    assert measure in rows["0.25"]
+    assert rows["0.1"]["GFLOPs"] < rows["0.75"]["GFLOPs"]
