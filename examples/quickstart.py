@@ -1,6 +1,7 @@
 """Train a small model on easy and hard inputs, and see which get the compute.
 
-An easy input's target is the input itself. A hard one's is a tangled function of it.
+Each input holds some numbers, and flags that ask for some of eight tangled functions of them.
+An easy input asks for one function, and a hard one for a blend of four.
 """
 
 import torch
@@ -9,27 +10,27 @@ from torch import Tensor, nn
 import bidroute
 from bidroute import BiddingRouter, FeedForwardExperts, MixtureOfExperts
 
-DIM, EXPERTS = 16, 16
+NUMBERS, FUNCTIONS = 8, 8
+DIM = NUMBERS + FUNCTIONS
 torch.manual_seed(0)
-tangle = torch.randn(2, DIM, DIM) / DIM**0.5
+inner, outer = torch.randn(FUNCTIONS, NUMBERS, 6) / 3, torch.randn(FUNCTIONS, 6, DIM) / 2
 
 
 def batch(size: int) -> tuple[Tensor, Tensor, Tensor]:
-    x = torch.randn(size, DIM)
-    hard = torch.rand(size) < 0.3
-    x[:, 0] = torch.where(hard, 2, -1)  # The first feature tells them apart.
-    return x, x + hard[:, None] * (x @ tangle[0]).sin() @ tangle[1], hard
+    numbers, hard = torch.randn(size, NUMBERS), torch.rand(size) < 0.3
+    flags = torch.rand(size, FUNCTIONS).argsort() < torch.where(hard, 4, 1)[:, None]
+    blend = nn.functional.normalize(flags.float())
+    target = torch.einsum("nf,fnd->nd", blend, (numbers @ inner).tanh() @ outer)
+    return torch.cat([numbers, 2 * flags], dim=1), target, hard
 
 
-# With min_experts=0, an input that needs no expert pays for none.
-router = BiddingRouter(DIM, EXPERTS, min_experts=0)
-layer = MixtureOfExperts(FeedForwardExperts(DIM, 16, EXPERTS), router)
+layer = MixtureOfExperts(FeedForwardExperts(DIM, 16, 8), BiddingRouter(DIM, 8))
 optimizer = torch.optim.AdamW(layer.parameters(), 1e-2)
-controller = bidroute.LagrangianComputeController(layer, target_compute=0.1)
+controller = bidroute.LagrangianComputeController(layer, target_compute=0.25)
 
-for _ in range(800):
+for _ in range(1500):
     x, y, _ = batch(512)
-    loss = nn.functional.mse_loss(x + layer(x), y) + controller.penalty()
+    loss = nn.functional.mse_loss(layer(x), y) + controller.penalty()
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -37,12 +38,11 @@ for _ in range(800):
 
 x, y, hard = batch(10_000)
 with torch.no_grad(), bidroute.track(layer.eval()) as usage:
-    errors = (x + layer(x) - y).square().mean(1)
+    errors = (layer(x) - y).square().mean(1) / y.var()
 print(usage, end="\n\n")
 winners = usage.layers[""].won.sum(1).float()
 for name, chosen in {"easy": ~hard, "hard": hard}.items():
     print(
         f"{name} inputs: {winners[chosen].mean():.2f} experts, "
-        f"{usage.item_flops[chosen].mean():.0f} FLOPs, error {errors[chosen].mean():.3f} "
-        f"(with no experts, {(x - y)[chosen].square().mean():.3f})"
+        f"{usage.item_flops[chosen].mean():,.0f} FLOPs, {errors[chosen].mean():.1%} error"
     )

@@ -41,7 +41,7 @@ def text(tmp_path):
 def test_the_quickstart_gives_hard_inputs_more_compute():
     result = runpy.run_path(EXAMPLES / "quickstart.py")
     winners, hard = result["winners"], result["hard"]
-    assert winners[hard].mean() > 3 * winners[~hard].mean()
+    assert winners[hard].mean() > 2 * winners[~hard].mean()
 
 
 def config(*arguments):

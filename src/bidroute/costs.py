@@ -31,7 +31,7 @@ class CostMeter:
         self._bills: dict[tuple[int, ...], Bill] = {}
 
     def bill(self, example: Tensor, item_dims: int = 1) -> Bill:
-        """The bill for items like those that the first `item_dims` dimensions of `example` count."""
+        """The bill for items like those of `example`, which its first `item_dims` count."""
         key = tuple(example.shape[item_dims:])
         if key not in self._bills:
             samples = example.reshape(-1, *key)

@@ -21,6 +21,7 @@ from bidroute.conversion.tuning import tune
 from bidroute.distillation import DISTANCES, main_tensor
 from bidroute.fitting import fit_bids
 from bidroute.masks import attach_mask
+from bidroute.precision import linear_dtype
 from bidroute.probing import evaluating
 from bidroute.progress import say
 
@@ -123,12 +124,21 @@ def _split_layers(
     moments = _moments(model, sites, sample, forward)
     layers = {site: split(model, site, moments[site], num_experts) for site in sites}
 
+    def difference(part: Callable[[Tensor], Tensor]) -> str | None:
+        try:
+            actual = main_tensor(forward(model, batch))
+        except (RuntimeError, AttributeError, ValueError, TypeError, IndexError) as error:
+            return f"the model fails ({error})"
+        dtype = linear_dtype(layers[sites[0]].bias)
+        changed = mismatch(part(actual), part(expected), dtype) > _WHOLE_MODEL
+        return "the output changes" if changed else None
+
     def attempt(group: list[Site]) -> list[Site]:
         """Install the whole group, or else as much of each half as passes."""
         with ExitStack() as trial:
             for site in group:
                 install(model, site, layers[site], trial)
-            problem = _difference(lambda: main_tensor(forward(model, batch)), expected)
+            problem = difference(lambda output: output)
             if problem is None:
                 undo.enter_context(trial.pop_all())
                 return group
@@ -146,10 +156,7 @@ def _split_layers(
         )
     if mask is not None and _takes(model, mask, batch):
         attach_mask(model, mask, undo)
-        real = real_positions(expected, batch, mask)
-        if problem := _difference(
-            lambda: real_positions(main_tensor(forward(model, batch)), batch, mask), real
-        ):
+        if problem := difference(lambda output: real_positions(output, batch, mask)):
             raise ValueError(
                 f"With no expert run where {mask} is 0, {problem}. If it is no padding mask, or "
                 "the model reads its padding, pass mask=None."
@@ -206,13 +213,6 @@ def _moments(
                 hooks.enter_context(model.get_submodule(site.down).register_forward_pre_hook(hook))
             forward(model, batch)
     return moments
-
-
-def _difference(run: Callable[[], Tensor], expected: Tensor) -> str | None:
-    try:
-        return "the output changes" if mismatch(run(), expected) > _WHOLE_MODEL else None
-    except (RuntimeError, AttributeError, ValueError, TypeError, IndexError) as error:
-        return f"the model fails ({error})"
 
 
 def _takes(model: nn.Module, argument: str, batch: Any) -> bool:

@@ -66,11 +66,11 @@ def discover(model: nn.Module, run: Callable[[], object]) -> list[Site]:
     return list(sites.values())
 
 
-def mismatch(actual: Tensor, expected: Tensor) -> float:
-    """The error of `actual`, in units of what rounding in its dtype explains."""
+def mismatch(actual: Tensor, expected: Tensor, dtype: torch.dtype | None = None) -> float:
+    """The error of `actual`, in units of what rounding explains in `dtype`, by default its own."""
     if actual.shape != expected.shape:
         return torch.inf
-    rounding = max(1e-4, 4 * torch.finfo(actual.dtype).eps)
+    rounding = max(1e-4, 4 * torch.finfo(dtype or actual.dtype).eps)
     actual, expected = (t.float().nan_to_num(0, 0, 0) for t in (actual, expected))
     return float((actual - expected).norm() / expected.norm().clamp(min=1e-30)) / rounding
 
