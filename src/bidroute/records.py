@@ -46,9 +46,14 @@ def read(tensor: Tensor) -> dict[str, Any]:
         raise ValueError(
             f"An entry {KEY!r} of this state_dict is damaged. Keep it as it was saved."
         ) from error
-    if record["format"] > FORMAT:
-        raise ValueError(
-            f"This model was saved in format {record['format']}, and this bidroute reads up to "
-            f"{FORMAT}. Upgrade bidroute."
-        )
+    check_format(record["format"])
     return record
+
+
+def check_format(version: int) -> None:
+    """Raise if a later bidroute saved this."""
+    if version > FORMAT:
+        raise ValueError(
+            f"This model was saved in format {version}, and this bidroute reads up to {FORMAT}. "
+            "Upgrade bidroute."
+        )

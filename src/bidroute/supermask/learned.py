@@ -1,0 +1,54 @@
+"""Supermasks: masks that are trained while the weights stay as they are."""
+
+import copy
+from collections.abc import Iterable
+
+from torch import nn
+
+from bidroute import checks
+from bidroute.supermask.masking import LearnedMask, maskable, put_mask, unmask
+
+
+def learn(
+    model: nn.Module, kind: str = "threshold", *, layers: Iterable[str] | None = None
+) -> nn.Module:
+    """Freeze `model`, and give its layers masks to train instead. Returns `model`.
+
+    Each weight gets a score. A layer's kept weights are scaled up by its total over their number.
+
+    Args:
+        model: Any model, trained or not. Build the optimizer afterwards.
+        kind: `"threshold"` keeps the positive scores, with a straight-through gradient.
+            `"bernoulli"` keeps a weight with probability sigmoid(score) in train mode, as the
+            paper does, and the positive scores in eval mode.
+        layers: The layers to mask. By default, every linear and convolutional one.
+
+    Example:
+        >>> model = learn(nn.Linear(4, 2))
+        >>> [name for name, p in model.named_parameters() if p.requires_grad]
+        ['parametrizations.weight.0.scores']
+    """
+    stochastic = checks.choice("kind", kind, ("threshold", "bernoulli")) == "bernoulli"
+    chosen = maskable(model, layers)
+    model.requires_grad_(False)
+    for layer in chosen.values():
+        put_mask(layer, LearnedMask(unmask(layer), stochastic))
+    return model
+
+
+def mask_experts(module: nn.Module, num_experts: int, kind: str = "threshold") -> list[nn.Module]:
+    """Return experts for a `MixtureOfExperts` that are learned masks over one frozen `module`.
+
+    Each further expert takes one bit a weight in `save`. It costs the FLOPs of the dense module:
+    zeros inside a product save nothing.
+
+    Example:
+        >>> from bidroute import BiddingRouter, MixtureOfExperts
+        >>> MixtureOfExperts(mask_experts(nn.Linear(8, 4), 3), BiddingRouter(8, 3)).costs
+        tensor([64., 64., 64.])
+    """
+    base = copy.deepcopy(module)
+    return [
+        learn(copy.deepcopy(base, {id(p): p for p in base.parameters()}), kind)
+        for _ in range(checks.whole("num_experts", num_experts))
+    ]

@@ -1,0 +1,21 @@
+"""Runs the `python` blocks of each page, in order. `py` blocks are fragments."""
+
+import re
+from pathlib import Path
+
+import pytest
+from torch import nn
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+
+
+@pytest.mark.parametrize("page", [name for name, blocks in PAGES.items() if blocks])
+def test_a_pages_snippets_run_and_build_a_model(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("\n".join(PAGES[page]), names)
+    assert any(isinstance(value, nn.Module) for value in names.values())
