@@ -73,7 +73,9 @@ def test_calibrating_changes_only_the_dial():
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(DIM), make_layer().eval())
     before = snapshot(model)
     calibrate(model, batches(1))
-    assert_same(snapshot(model) | {"1.router.dial": before["1.router.dial"]}, before)
+    assert_same(
+        snapshot(model) | {k: before[k] for k in ("1.router.dial", "1.router.calibrated")}, before
+    )
     assert (model[0].training, model[1].training) == (True, False)
 
 

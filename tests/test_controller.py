@@ -46,6 +46,30 @@ def test_one_price_serves_unlike_layers_beside_a_top_k_layer(target):
     assert_close(first, second)
 
 
+class Mean(nn.Module):
+    def forward(self, x):
+        return x.mean(1)
+
+
+@pytest.mark.parametrize("options", [{"pool": Mean()}, {"example_input": torch.zeros(2, 9, DIM)}])
+def test_the_controller_counts_the_flops_that_track_does(options):
+    model = Stack(make_layer(count=16, **options), make_layer())
+    controller = LagrangianComputeController(model, 0.3)
+    with track(model) as usage:
+        model(torch.randn(32, 7, DIM))
+    controller.penalty()
+    controller.step()
+    assert controller.compute == pytest.approx(usage.compute)
+
+
+def test_a_penalty_taken_before_the_pass_gets_a_warning():
+    layer = make_layer()
+    controller = LagrangianComputeController(layer)
+    (controller.penalty() + layer(torch.randn(4, DIM)).sum()).backward()
+    with pytest.warns(UserWarning, match="after each forward pass"):
+        controller.step()
+
+
 def test_tiny_batches_hold_the_budget_on_average():
     _, computes = train(make_stack(count=8, depth=1), 600, batch=4, target_compute=0.3)
     assert computes[200:].mean() == pytest.approx(0.3, rel=0.02)

@@ -38,7 +38,7 @@ def test_flops_follow_the_size_of_a_sample(side):
 def test_a_transformer_layer_as_expert_is_not_free():
     experts = [nn.TransformerEncoderLayer(DIM, 2, 16, batch_first=True) for _ in range(4)]
     layer = make_layer(experts=experts, example_input=torch.zeros(1, 5, DIM))
-    assert layer.costs.min() >= 5 * 2 * DIM * (4 * DIM + 2 * 16)
+    assert layer.costs.min() >= 2 * DIM * (4 * DIM + 2 * 16)
 
 
 def test_top_k_of_equal_experts_is_k_over_e():

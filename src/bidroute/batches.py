@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import count, cycle, islice
 from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -33,15 +32,6 @@ def call(model: nn.Module, batch: Any) -> Any:
             f"{error}\nThe batch's {len(args)} parts were passed as positional arguments. If it "
             "is (x, y), pass forward=lambda model, batch: model(batch[0])."
         ) from error
-
-
-def real_positions(tensor: Tensor, batch: Any, argument: str = "attention_mask") -> Tensor:
-    """The rows of `tensor` [batch, length, ...] that aren't padding, if `batch` has their mask."""
-    if isinstance(batch, Mapping):
-        mask = batch.get(f"decoder_{argument}" if "decoder_input_ids" in batch else argument)
-        if isinstance(mask, Tensor) and mask.shape == tensor.shape[:-1] and mask.ndim == 2:
-            return tensor[mask.to(tensor.device, torch.bool)]
-    return tensor
 
 
 def take(batches: Iterable[Any], most: int) -> list[Any]:

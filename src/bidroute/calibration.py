@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from bidroute import checks
 from bidroute.batches import Forward, call, take
+from bidroute.guard import guard_config
 from bidroute.market import MAX_PRICE, Demand, Market, demand_of, interpolate, sum_over_ranks
 from bidroute.probing import evaluating
 from bidroute.routers.priced import DIAL_POINTS
@@ -80,6 +81,8 @@ def calibrate(
             router.price.copy_(price)
     for router, rate in market.rates.items():
         router.dial.copy_(torch.stack([budgets, log_prices + math.log(rate)]))
+        router.calibrated.fill_(1)
+    guard_config(model)
 
 
 @torch.no_grad()
@@ -93,9 +96,9 @@ def set_compute(model: nn.Module, compute: float) -> None:
     prices = {}
     for router in market.rates:
         budgets, log_prices = router.dial
-        if not budgets.any():
+        if router.calibrated < 0.999:  # An average of calibrated and outdated weights is outdated.
             cause = (
-                "has trained since it was calibrated" if log_prices.any() else "isn't calibrated"
+                "has trained since it was calibrated" if router.calibrated else "isn't calibrated"
             )
             raise RuntimeError(f"The model {cause}. Call bidroute.calibrate(model, batches) first.")
         low, high = budgets[[0, -1]].tolist()

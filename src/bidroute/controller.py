@@ -10,16 +10,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from bidroute import checks
+from bidroute.guard import guard_config
 from bidroute.market import MAX_PRICE, Demand, Market, sum_over_ranks
 from bidroute.mixture import MixtureOfExperts
 from bidroute.penalty import Terms, balance_term, compute_term
 from bidroute.routers import PricedRouter, Router, Routing
+from bidroute.taps import Decision
 
 # No one accumulates this many passes on purpose.
 _FORGOTTEN = 600
 _NO_PENALTY = (
-    "controller.penalty() is not being called, so nothing balances the experts' loads. Add it to "
-    "the loss of each training pass, before backward() and controller.step()."
+    "controller.penalty() is not getting the training passes, so nothing balances the loads. Call "
+    "it after each forward pass, and add it to the loss before backward() and controller.step()."
 )
 _NO_STEP = (
     "controller.step() is not being called, so the price and the loads never change. Call it "
@@ -89,10 +91,11 @@ class LagrangianComputeController:
         self._steps: Tensor | int = 0
         self._compute = torch.zeros((), device=market.device)
         self._correction = torch.zeros((), device=market.device)
-        self._penalties = 0
+        self._penalties, self._claimed = 0, False
         self._versions: set[int] = set()
         self._ledger = _Ledger(market)
         self._stakes = [_Stake(layer, self._ledger, *weights) for layer in market.layers.values()]
+        guard_config(model)
         weakref.finalize(self, _detach, self._stakes)
 
     @property
@@ -122,6 +125,7 @@ class LagrangianComputeController:
         """Return the penalty of the passes since the last call: a scalar, a mean over items."""
         self._check_attached()
         self._penalties += 1
+        self._claimed |= any(stake.terms.items for stake in self._stakes)
         # A parameter's version counts the optimizer's updates to it.
         routers = (layer.router for layer in self._market.layers.values())
         self._versions.add(next((p._version for r in routers for p in r.parameters()), 0))
@@ -137,7 +141,7 @@ class LagrangianComputeController:
         ledger, device = self._ledger, self._market.device
         if not ledger.demand.calls:
             ledger.warn(_NO_PASS)
-        elif not self._penalties and any(stake.balance_weight for stake in self._stakes):
+        elif not self._claimed and any(s.balance_weight and s.terms.items for s in self._stakes):
             ledger.warn(_NO_PENALTY)
 
         demand = ledger.demand
@@ -150,10 +154,12 @@ class LagrangianComputeController:
         for stake, load in zip(self._stakes, loads, strict=True):
             stake.step(load)
         for router in self._market.rates:
-            router.outdate_dial()
+            router.calibrated.masked_fill_(
+                (router.calibrated > 0) & ~demand.empty.to(router.dial.device), -1
+            )
 
         self._steps = self._steps + ~demand.empty
-        self._penalties = 0
+        self._penalties, self._claimed = 0, False
         self._versions.clear()
         ledger.clear()
 
@@ -274,11 +280,11 @@ class _Stake:
             term = term + self.compute_weight * compute_term(router, bids)
         return term
 
-    def record(self, routing: Routing, term: Tensor) -> None:
+    def record(self, decision: Decision, term: Tensor) -> None:
         if self.terms:
             self.ledger.sweep()
-        self.terms.add(routing, term)
-        loads = self.ledger.demand.add(self.layer, routing)
+        self.terms.add(decision.routing, term)
+        loads = self.ledger.demand.add(self.layer, decision.routing, decision.samples)
         self.counts = self.counts.to(loads.device) + loads
 
     def term_gradient(self) -> Tensor | None:

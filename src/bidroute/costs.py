@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from bidroute.experts import ExpertList, FeedForwardExperts
@@ -29,6 +30,13 @@ class CostMeter:
     ) -> None:
         self._experts, self._shared, self._pool, self._given = experts, shared, pool, given
         self._bills: dict[tuple[int, ...], Bill] = {}
+        self._costs: dict[torch.Size, list[float]] = {}
+
+    def experts(self, samples: Tensor) -> list[float]:
+        """Each expert's FLOPs for one item of the batch `samples`."""
+        if samples.shape[1:] not in self._costs:
+            self._costs[samples.shape[1:]] = self._given or self._experts.measure(samples)
+        return self._costs[samples.shape[1:]]
 
     def bill(self, example: Tensor, item_dims: int = 1) -> Bill:
         """The bill for items like those of `example`, which its first `item_dims` count."""
@@ -36,7 +44,7 @@ class CostMeter:
         if key not in self._bills:
             samples = example.reshape(-1, *key)
             self._bills[key] = Bill(
-                self._given or self._experts.measure(samples),
+                self.experts(samples),
                 probe(self._shared, samples)[1] / len(samples) if self._shared is not None else 0,
                 probe(self._pool, example)[1] / len(samples) if self._pool is not None else 0,
             )

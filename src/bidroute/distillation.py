@@ -1,23 +1,24 @@
 """Losses that need no labels: how far a model's output is from its teacher's."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from bidroute.batches import real_positions
+from bidroute.masks import real_positions
 
 DISTANCES = ("auto", "kl", "mse")
 
 
-def distance(kind: str, output: Any, teacher: Any, batch: Any) -> Tensor:
-    """KL divergence between logits, or squared error, over the batch's real positions."""
-    if kind == "auto":
-        kind = "mse" if _named_logits(output) is None else "kl"
-    ours, theirs = (real_positions(main_tensor(t), batch).float() for t in (output, teacher))
-    if kind == "mse":
+def distance(kind: str, model: nn.Module, run: Callable[[], Any], teacher: Any) -> Tensor:
+    """KL divergence or squared error between `run()` and `teacher`, at `model`'s real positions."""
+    with real_positions(model) as real:
+        output = run()
+    ours, theirs = (real(main_tensor(t)).float() for t in (output, teacher))
+    # A lone logit, as a reranker's, is a score: its softmax is always 1.
+    if kind == "mse" or ours.shape[-1] == 1 or (kind == "auto" and _named_logits(output) is None):
         return F.mse_loss(ours, theirs)
     return F.kl_div(ours.log_softmax(-1), theirs.softmax(-1), reduction="none").sum(-1).mean()
 

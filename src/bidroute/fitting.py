@@ -19,6 +19,7 @@ from bidroute.mixture import MixtureOfExperts
 from bidroute.probing import training_only
 from bidroute.progress import progress
 from bidroute.routers import BiddingRouter, Routing
+from bidroute.taps import Decision
 
 _FIRST_BUDGET = 0.9
 
@@ -88,7 +89,7 @@ def fit_bids(
             return loss(forward(model, batch), batch)
         with torch.no_grad():
             teacher = forward(model, batch)
-        return distance(loss, forward(model, batch), teacher, batch)
+        return distance(loss, model, lambda: forward(model, batch), teacher)
 
     with _restored_on_error(market):
         with _auditioning(model, students):
@@ -102,6 +103,11 @@ def fit_bids(
                 market.price = demand.log_price(budget).exp()
                 if all(batch is not seen for seen in recent):
                     recent.append(batch)
+        if not optimizer.state and target < 1:
+            raise ValueError(
+                "The loss never depended on which experts ran, so the bids learned nothing. Check "
+                "the loss, and that the experts are trained."
+            )
         for student in students:
             student.hand_over()
         calibrate(model, recent, forward=forward)
@@ -118,6 +124,10 @@ class _Student:
         self.bidder.reset_parameters()
         self.moments: tuple[Tensor, Tensor] | None = None
         self.calls: list[tuple[Tensor, Routing]] = []
+        self.samples = torch.empty(0)
+
+    def note(self, decision: Decision) -> None:
+        self.samples = decision.samples
 
     def route(self, _: nn.Module, args: tuple[Tensor], usual: Routing) -> Routing:
         """Run every expert, behind a 0/1 mask whose gradient says what each is worth."""
@@ -151,12 +161,13 @@ def _learn(market: Market, students: list[_Student], loss: Tensor) -> Demand:
     if not isinstance(loss, Tensor) or loss.ndim or not loss.requires_grad:
         raise ValueError(
             f"The loss must be a scalar tensor that depends on the routed layers, got {loss!r}. "
-            "Neither it nor the model may detach their output or switch gradients off."
+            "Neither it nor the model may detach their output or switch gradients off, and this "
+            "call must be outside torch.inference_mode()."
         )
     demand, calls = Demand(market), []
     for student in students:
         for _, routing in student.calls:
-            demand.add(student.layer, routing)
+            demand.add(student.layer, routing, student.samples)
         calls += student.calls
         student.calls = []
     masks = [routing.weights for _, routing in calls]
@@ -176,6 +187,7 @@ def _auditioning(model: nn.Module, students: list[_Student]) -> Iterator[None]:
     with training_only(model, []), ExitStack() as stack:
         for student in students:
             stack.enter_context(student.router.register_forward_hook(student.route))
+            stack.enter_context(student.layer.taps.listening(student.note))
         yield
 
 

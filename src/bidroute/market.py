@@ -40,9 +40,14 @@ class Market:
             for layer, costs in self.costs.items()
             if isinstance(layer.router, PricedRouter) and any(costs)
         }
-        self.parts = {
-            layer: (layer.costs * (_PARTS / self.unit)).round().long() for layer in self.costs
-        }
+        self._parts: dict[tuple[MixtureOfExperts, torch.Size], Tensor] = {}
+
+    def parts(self, layer: MixtureOfExperts, samples: Tensor) -> Tensor:
+        """What the experts of `layer` cost for items like these, in whole parts."""
+        key = layer, samples.shape[1:]
+        if key not in self._parts:
+            self._parts[key] = (layer.costs_for(samples) * (_PARTS / self.unit)).round().long()
+        return self._parts[key]
 
     @property
     def device(self) -> torch.device:
@@ -80,7 +85,7 @@ class Market:
         """Raise unless `budget` is from `low` to `high`, to the digits that the error shows."""
         if low * (1 - 1e-3) <= budget <= high * (1 + 1e-3):
             return
-        remedy = "Lower min_experts" if budget < low else "Raise max_experts"
+        remedy = "Lower min_experts" if budget < low else "Raise max_experts, or a gate's k"
         if len(self.rates) < len(self.layers):
             remedy = (
                 "Top-k and dense layers ignore the price: change k, or use BiddingRouter, whose "
@@ -105,12 +110,12 @@ class Demand:
         # The bins; then what was spent at any price, what was spent, and what all experts cost.
         self.counts = torch.zeros(_BINS + 3, dtype=torch.int64, device=market.device)
 
-    def add(self, layer: MixtureOfExperts, routing: Routing) -> Tensor:
+    def add(self, layer: MixtureOfExperts, routing: Routing, samples: Tensor) -> Tensor:
         """Count a decision, and return the experts' loads. Items with a NaN don't count."""
         self.calls += 1
         router, bids = layer.router, routing.bids.detach()
         self.counts = self.counts.to(self.market.device)
-        parts = self.market.parts[layer].to(bids.device)
+        parts = self.market.parts(layer, samples).to(bids.device)
         sound = bids.sum(-1, keepdim=True).isfinite()
         loads, items = (routing.won & sound).sum(0), sound.sum()
         fixed = spent = (loads * parts).sum()
@@ -164,7 +169,7 @@ def demand_of(market: Market) -> Iterator[Demand]:
         for layer in market.layers.values():
 
             def add(decision: Decision, layer: MixtureOfExperts = layer) -> None:
-                demand.add(layer, decision.routing)
+                demand.add(layer, decision.routing, decision.samples)
 
             stack.enter_context(layer.taps.listening(add))
         yield demand

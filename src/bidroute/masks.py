@@ -1,15 +1,17 @@
 """Carries a model's padding mask to layers that its blocks call as `mlp(x)`."""
 
 import inspect
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from bidroute.mixture import MixtureOfExperts, routed_layers
-from bidroute.taps import recomputing
+from bidroute.guard import guard_config
+from bidroute.mixture import BoundMask, MixtureOfExperts, routed_layers
+from bidroute.taps import Decision, recomputing
 from bidroute.threads import PerThread
 
 
@@ -40,34 +42,77 @@ def bind_mask(model: nn.Module, argument: str = "attention_mask") -> nn.Module:
     with ExitStack() as undo:
         attach_mask(model, argument, undo)
         undo.pop_all()
+    guard_config(model)
     return model
 
 
-def attach_mask(model: nn.Module, argument: str, undo: ExitStack) -> None:
-    """`bind_mask`, until `undo` is closed."""
-    scopes: dict[str, list[MixtureOfExperts]] = {}
-    for name, layer in routed_layers(model).items():
-        scopes.setdefault(_scope(model, name), []).append(layer)
-    for name, layers in scopes.items():
-        scope = model.get_submodule(name)
+def attach_mask(model: nn.Module, argument: str, undo: ExitStack, *, guess: bool = False) -> None:
+    """`bind_mask`, until `undo` is closed.
+
+    With `guess`, `model` need not take the argument, and torch's own layers give their masks too.
+    """
+    scopes: dict[str, list[str]] = {}
+    for name in routed_layers(model):
+        scopes.setdefault(_scope(model, name, guess), []).append(name)
+    for path, names in scopes.items():
+        scope = model.get_submodule(path)
+        own = "attention_mask" if path else argument
+        if guess and isinstance(scope, nn.TransformerEncoderLayer):
+            own = "src_key_padding_mask"
         # The mask of a speech or vision tower, if it has one, doesn't count its items.
-        if getattr(scope, "main_input_name", "input_ids") != "input_ids":
-            continue
-        binding = _Binding(scope, argument)
-        undo.enter_context(scope.register_forward_pre_hook(binding.enter, with_kwargs=True))
-        undo.enter_context(scope.register_forward_hook(binding.leave, always_call=True))
-        inside = set(scope.modules()) - {scope}
-        for layer in layers:
-            if getattr(layer.bound_mask, "scope", None) not in inside:
-                undo.callback(setattr, layer, "bound_mask", layer.bound_mask)
-                layer.bound_mask = binding
+        reads_tokens = getattr(scope, "main_input_name", "input_ids") == "input_ids"
+        if reads_tokens and (not guess or _takes(scope, own)):
+            bind(scope, own, [name.removeprefix(path).lstrip(".") for name in names], undo)
 
 
-def _scope(model: nn.Module, layer: str) -> str:
-    """The name of the innermost transformers model around a layer, or else of `model` itself."""
-    while layer and not hasattr(model.get_submodule(layer), "main_input_name"):
+def bind(scope: nn.Module, argument: str, layers: list[str], undo: ExitStack) -> None:
+    """Give `scope`'s mask to the layers of these names, unless they have one from further in."""
+    binding = _Binding(scope, argument)
+    undo.enter_context(scope.register_forward_pre_hook(binding.enter, with_kwargs=True))
+    undo.enter_context(scope.register_forward_hook(binding.leave, always_call=True))
+    for name in layers:
+        layer, depth = scope.get_submodule(name), len(name.split(".")) if name else 0
+        assert isinstance(layer, MixtureOfExperts)
+        if layer.bound_mask is None or depth <= layer.bound_mask.depth:
+            undo.callback(setattr, layer, "bound_mask", layer.bound_mask)
+            layer.bound_mask = BoundMask(binding, argument, depth)
+
+
+@contextmanager
+def real_positions(model: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
+    """Yield a function that drops an output's padding, as the last layer to route tokens saw it."""
+    last: list[Decision] = []
+
+    def note(decision: Decision) -> None:
+        if len(decision.shape) == 2:
+            last[:] = [decision]
+
+    def select(output: Tensor) -> Tensor:
+        if last and last[0].real is not None and output.shape[:2] == tuple(last[0].shape):
+            return output.flatten(0, 1)[last[0].real.to(output.device)]
+        return output
+
+    with ExitStack() as stack:
+        for layer in routed_layers(model).values():
+            stack.enter_context(layer.taps.listening(note))
+        yield select
+
+
+def _scope(model: nn.Module, layer: str, guess: bool) -> str:
+    """The name of the innermost module around a layer that is known to have a mask of its own."""
+    while layer:
+        module = model.get_submodule(layer)
+        if hasattr(module, "main_input_name"):  # a transformers model
+            break
+        if guess and isinstance(module, nn.TransformerEncoderLayer):
+            break
         layer = layer.rpartition(".")[0]
     return layer
+
+
+def _takes(scope: nn.Module, argument: str) -> bool:
+    parameters = inspect.signature(scope.forward).parameters
+    return argument in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
 
 
 class _Binding:
@@ -75,20 +120,18 @@ class _Binding:
 
     def __init__(self, scope: nn.Module, argument: str) -> None:
         parameters = inspect.signature(scope.forward).parameters
-        if argument not in parameters and all(p.kind != p.VAR_KEYWORD for p in parameters.values()):
+        if not _takes(scope, argument):
             raise ValueError(
                 f"{type(scope).__name__}.forward has no argument {argument!r}; it takes "
                 f"{', '.join(parameters)}. Pass the name of its padding mask as argument."
             )
         positional = [n for n, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        position = positional.index(argument) if argument in positional else None
-        self.__setstate__((scope, argument, position))
-
-    def __getstate__(self) -> tuple[nn.Module, str, int | None]:
-        return self.scope, self.argument, self.position
-
-    def __setstate__(self, state: tuple[nn.Module, str, int | None]) -> None:
-        self.scope, self.argument, self.position = state
+        self.argument = argument
+        self.position = positional.index(argument) if argument in positional else None
+        # torch's own masks are true or -inf for padding, and its items may be sequence first.
+        self.inverted = argument.endswith("key_padding_mask")
+        attention = (m for m in scope.modules() if isinstance(m, nn.MultiheadAttention))
+        self.transposed = self.inverted and any(not m.batch_first for m in attention)
         self.open = PerThread()
         self.replayed: Tensor | None = None  # the mask of the pass that backward is in
 
@@ -96,7 +139,11 @@ class _Binding:
         passed = self.position is not None and self.position < len(args)
         mask = args[self.position or 0] if passed else kwargs.get(self.argument)
         # A mask that is already expanded for attention, as for a static cache, isn't ours to read.
-        self.open.tensors.append(mask if isinstance(mask, Tensor) and mask.ndim <= 2 else None)
+        if not isinstance(mask, Tensor) or mask.ndim > 2:
+            mask = None
+        elif self.inverted:
+            mask = mask.t() == 0 if self.transposed else mask == 0
+        self.open.tensors.append(mask)
 
     def leave(self, _: nn.Module, args: tuple[Any, ...], output: object) -> None:
         mask = self.open.tensors[-1] if self.open.tensors else None
@@ -115,6 +162,8 @@ class _Binding:
         if mask is None or mask.shape == shape:
             return mask
         if mask.ndim == 2 and len(shape) == 1:
+            if shape[0] == len(mask):  # whole samples, or one new token of each
+                return mask.ne(0).any(1)
             if shape[0] % len(mask) == 0 and shape[0] <= mask.numel():  # The tokens are flattened.
                 return mask[:, mask.shape[1] - shape[0] // len(mask) :].flatten()
         elif mask.ndim == len(shape) == 2 and shape[0] == len(mask) and shape[1] < mask.shape[1]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,14 @@ from bidroute.probing import probe
 from bidroute.records import Recorded
 from bidroute.routers import PricedRouter, Router, Routing
 from bidroute.taps import Decision, Taps
+
+
+class BoundMask(NamedTuple):
+    """Where a layer gets its mask when it is called without one."""
+
+    read: Callable[[torch.Size], Tensor | None]  # given the shape of the items
+    argument: str
+    depth: int  # how many modules up the mask comes in
 
 
 class MixtureOfExperts(Recorded):
@@ -77,13 +85,18 @@ class MixtureOfExperts(Recorded):
             )
         self.reset_parameters()
         self.taps = Taps()
-        self.bound_mask: Callable[[torch.Size], Tensor | None] | None = None
+        self.bound_mask: BoundMask | None = None
 
     def reset_parameters(self) -> None:
         """Restore the costs, as is needed after `to_empty`. The parts reset themselves."""
         self.costs.copy_(self.costs.new_tensor(self._costs))
         if isinstance(self.router, PricedRouter):
             self.router.set_costs(self._costs)
+
+    def costs_for(self, samples: Tensor) -> Tensor:
+        """`costs`, for items shaped like those of the batch `samples`."""
+        costs = self.meter.experts(samples.new_zeros(1, *samples.shape[1:]))
+        return self.costs if costs == self._costs else self.costs.new_tensor(costs)
 
     def record(self) -> dict[str, Any]:
         def describe(part: nn.Module) -> dict[str, Any]:
@@ -94,7 +107,7 @@ class MixtureOfExperts(Recorded):
             "experts": describe(self.experts),
             "router": describe(self.router),
             "custom": self.shared is not None or self.pool is not None,
-            "mask": getattr(self.bound_mask, "argument", None),
+            "mask": None if self.bound_mask is None else self.bound_mask[1:],
         }
 
     @overload
@@ -141,7 +154,7 @@ class MixtureOfExperts(Recorded):
         samples = x.reshape(items, *x.shape[len(shape) :])
         features = samples if route_on is x else route_on.reshape(items, route_on.shape[-1])
         if mask is None and self.bound_mask is not None:
-            mask = self.bound_mask(shape)
+            mask = self.bound_mask.read(shape)
         real = None if mask is None else _real_items(mask, shape).to(x.device)
         if real is not None:
             samples = samples.index_select(0, real)
@@ -197,14 +210,16 @@ class MixtureOfExperts(Recorded):
             if not isinstance(example, Tensor) or example.ndim == 0 or len(example) == 0:
                 raise ValueError(f"example_input must be a batch of items, got {example!r}")
             item_dims = 1 if self.pool is None else probe(self.pool, example)[0].ndim - 1
-            return self.meter.bill(example, item_dims).experts
+            costs = self.meter.bill(example, item_dims).experts
+            tokens = self.pool is None and example.shape[2:] == (getattr(self.router, "dim", 0),)
+            return [cost / example.shape[1] for cost in costs] if tokens else costs
         dim = getattr(self.experts, "dim", None) or getattr(self.router, "dim", None)
         if dim is None:
             raise ValueError(f"Cannot measure costs: the router has no attribute dim. {remedy}")
         vector = torch.zeros(1, dim)
         try:
             if self.pool is not None:  # It takes whole samples, whose shape is not known yet.
-                return self.experts.measure(vector)
+                return self.meter.experts(vector)
             return self.meter.bill(vector).experts
         except (RuntimeError, IndexError, AssertionError, ValueError) as error:
             raise ValueError(

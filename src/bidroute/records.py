@@ -39,9 +39,9 @@ class Recorded(FullPrecisionBuffers):
 
 
 def read(tensor: Tensor) -> dict[str, Any]:
-    """Decode a record, if this version can."""
+    """Decode a record, also one that was averaged with copies of itself along with weights."""
     try:
-        record: dict[str, Any] = json.loads(bytes(tensor.to(torch.uint8).tolist()))
+        record: dict[str, Any] = json.loads(bytes(tensor.float().round().byte().tolist()))
     except ValueError as error:
         raise ValueError(
             f"An entry {KEY!r} of this state_dict is damaged. Keep it as it was saved."

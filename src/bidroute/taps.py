@@ -37,7 +37,7 @@ class Trainer(Protocol):
     def term(self, routing: Routing) -> Tensor:
         """The penalty for these items, summed."""
 
-    def record(self, routing: Routing, term: Tensor) -> None:
+    def record(self, decision: Decision, term: Tensor) -> None:
         """Count a training pass."""
 
     def term_gradient(self) -> Tensor | None:
@@ -92,7 +92,7 @@ class Taps:
 
     def _deliver(self, decision: Decision, term: Tensor | None) -> None:
         if term is not None and self.trainer:
-            self.trainer.record(decision.routing, term)
+            self.trainer.record(decision, term)
         for thread, listener in tuple(self._listeners):
             if thread == threading.get_ident():
                 listener(decision)

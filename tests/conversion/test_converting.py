@@ -7,19 +7,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from architectures import DENSE, text
+from architectures import DENSE, TEXT, text
 from builders import assert_same, snapshot
 from torch import nn
 from torch.testing import assert_close
 
 from bidroute import MixtureOfExperts, convert, set_compute, track
-from bidroute.batches import real_positions
 
 
 def quickly(model, batch, **options):
     return convert(
         model, [batch], **{"target_compute": 0.5, "steps": 3, "num_experts": 6} | options
     )
+
+
+def real_positions(output, batch):
+    mask = batch.get("attention_mask", torch.empty(0))
+    return output[mask.bool()] if mask.shape == output.shape[:2] else output
 
 
 def routed(model):
@@ -69,8 +73,8 @@ class Leaky(Own):
         return self.narrow(hidden) + hidden.sum(-1, keepdim=True)
 
 
-def encoder():
-    return nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 40, batch_first=True), 2)
+def encoder(batch_first=True):
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 40, batch_first=batch_first), 2)
 
 
 @pytest.mark.parametrize(
@@ -94,12 +98,17 @@ def test_a_users_own_model_converts_and_keeps_its_modes(build):
     assert [layer.items for layer in usage.layers.values()] == [40, 40]
 
 
-def test_torchs_encoder_stays_routed_with_a_padding_mask():
-    model, x, padding = encoder().eval(), torch.randn(16, 9, 16), text()["attention_mask"] == 0
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_torchs_encoder_stays_routed_and_skips_its_padding(batch_first):
+    model, padding = encoder(batch_first).eval(), text()["attention_mask"] == 0
+    real = ~padding if batch_first else ~padding.T
+    x = torch.randn(*real.shape, 16)
     with torch.no_grad():
         expected = model(x, src_key_padding_mask=padding)
         set_compute(quickly(model, x), 1)
-        assert_close(model(x, src_key_padding_mask=padding)[~padding], expected[~padding])
+        with track(model) as usage:
+            assert_close(model(x, src_key_padding_mask=padding)[real], expected[real])
+    assert [layer.items for layer in usage.layers.values()] == [real.sum()] * 2
 
 
 def test_a_skipped_expert_contributes_its_mean():
@@ -154,6 +163,44 @@ def test_a_failure_leaves_the_model_as_it_was(options, error, message):
     assert (str(model), model.config.to_dict()) == before[1:]
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
     assert all(p.requires_grad for p in model.parameters())
+
+
+class Wrapper(nn.Module):
+    """Renames the mask, and has an MLP head that sees whole samples."""
+
+    def __init__(self):
+        super().__init__()
+        self.bert, self.head = DENSE["bert"][0](), Own()
+
+    def forward(self, tokens, keep):
+        return self.head(self.bert(tokens, keep)[0][:, 0])
+
+
+@pytest.mark.parametrize("options", [{}, {"mask": "keep"}])
+def test_a_wrapped_model_skips_padding_but_no_sample(options):
+    model, batch = Wrapper().eval(), tuple(text().values())
+    expected = model(*batch)
+    set_compute(quickly(model, batch, **options), 1)
+    with track(model) as usage:
+        assert_close(model(*batch), expected, atol=1e-4, rtol=1e-4)
+    assert [layer.items for layer in usage.layers.values()] == [batch[1].sum()] * 2 + [16]
+    with pytest.raises(ValueError, match="no argument 'kept'"):
+        quickly(Wrapper(), batch, mask="kept")
+
+
+@pytest.mark.parametrize("head", ["BertForQuestionAnswering", "BertForSequenceClassification"])
+def test_bids_are_fitted_for_spans_and_for_a_lone_score(head):
+    labels = 2 if "Question" in head else 1
+    model = getattr(transformers, head)(transformers.BertConfig(**TEXT, num_labels=labels))
+    quickly(model, tuple(text().values()))
+    assert model.get_submodule(routed(model)[-1]).router.bias.any()
+
+
+def test_a_classifier_that_is_one_mlp_converts():
+    model, x = nn.Sequential(nn.Linear(20, 96), nn.ReLU(), nn.Linear(96, 3)), torch.randn(50, 20)
+    expected = model(x)
+    set_compute(quickly(model, x), 1)
+    assert_close(model(x), expected)
 
 
 def test_a_model_with_no_mlp_is_refused():

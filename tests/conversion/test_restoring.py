@@ -3,7 +3,7 @@ import torch
 from architectures import DENSE
 from builders import DIM, Stack, assert_same, make_layer, make_stack, mlp, snapshot
 
-from bidroute import convert, records, restore, set_compute
+from bidroute import bind_mask, convert, records, restore, set_compute
 
 
 @pytest.mark.parametrize("name", ["bert", "t5-gated"])
@@ -22,6 +22,13 @@ def test_a_conversion_comes_back_with_its_dial_and_mask(name, tmp_path):
 def test_layers_swapped_in_by_hand_come_back(router):
     model, x = make_stack(router), torch.randn(9, DIM)
     assert_same(restore(Stack(mlp(3), mlp(3)), model.state_dict())(x), model(x))
+
+
+def test_a_mask_bound_on_a_part_comes_back():
+    model = torch.nn.ModuleDict({"part": bind_mask(make_stack())})
+    fresh = restore(torch.nn.ModuleDict({"part": make_stack()}), model.state_dict())
+    x, mask = torch.randn(2, 5, DIM), torch.rand(2, 5) < 0.5
+    assert_same(fresh.part(x, mask), model.part(x, mask))
 
 
 def newer(monkeypatch):

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from architectures import DENSE, SPARSE, text
 from builders import assert_same, mlp, snapshot
@@ -59,6 +60,16 @@ def test_layers_swapped_in_by_hand_come_back(tmp_path, own_modules):
         with pytest.raises(ValueError, match="prepare="):
             bidroute.hf.from_pretrained(tmp_path)
     assert_comes_back(model, text(), tmp_path, prepare=swap if own_modules else None)
+
+
+def test_config_options_apply_and_a_shared_config_is_left_alone(tmp_path):
+    stock = DENSE["bert"][0]()
+    convert(type(stock)(stock.config), [text()], target_compute=0.5, steps=2).save_pretrained(
+        tmp_path
+    )
+    assert "experts_implementation" not in stock.config.to_dict()
+    loaded = bidroute.hf.from_pretrained(tmp_path, output_hidden_states=True, dtype=torch.float64)
+    assert loaded(**text()).hidden_states[-1].dtype == torch.float64
 
 
 def test_a_model_saved_in_format_1_still_opens_with_its_dial():

@@ -39,10 +39,11 @@ def check(experts, x, won, weights, tolerance):
     sizes=st.tuples(st.integers(0, 70), st.integers(1, 19), st.integers(1, 13), st.integers(1, 21)),
     density=st.sampled_from([0, 0.05, 0.4, 100]),
     bias=st.booleans(),
+    out_dim=st.none() | st.integers(1, 9),
 )
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_values_and_gradients_match_plain_torch(activation, sizes, density, bias):
-    check(*case(*sizes, density, activation=activation, bias=bias), tolerance=1e-7)
+def test_values_and_gradients_match_plain_torch(activation, sizes, density, bias, out_dim):
+    check(*case(*sizes, density, activation=activation, bias=bias, out_dim=out_dim), tolerance=1e-7)
 
 
 @pytest.mark.parametrize(

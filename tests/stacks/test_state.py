@@ -45,6 +45,12 @@ def test_an_ema_copy_follows_weights_and_prices(router, experts, use_buffers):
     assert_close(ema.module.state_dict(), model.state_dict())
 
 
+def test_an_average_of_state_dicts_loads():
+    model, state = make_stack(), make_stack().state_dict()
+    model.load_state_dict({name: 0.9 * t + 0.1 * t for name, t in state.items()})
+    assert_close(model.state_dict(), state)
+
+
 @every_layer
 @pytest.mark.parametrize("way", ["assign", "reset"])
 def test_a_model_built_on_the_meta_device_comes_to_life(router, experts, way):

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from bidroute import records
 from bidroute.conversion.discovery import Site
-from bidroute.conversion.guard import guard_config
 from bidroute.conversion.surgery import ConvertedLayer, absolute, install, replace, unfuse
 from bidroute.experts import FeedForwardExperts
-from bidroute.masks import attach_mask
+from bidroute.guard import guard_config
+from bidroute.masks import bind
 from bidroute.mixture import MixtureOfExperts
 from bidroute.routers import BiddingRouter, DenseRouter, GateRouter, TopKRouter
 
@@ -62,7 +62,6 @@ def rebuild(model: nn.Module, state_dict: Mapping[str, Tensor], undo: ExitStack)
     if not found:
         raise ValueError("This state_dict has no routed layers. Load it with load_state_dict.")
     unfuse(model, undo)
-    masks = set()
     for name in sorted(found):  # A converted layer comes before the mixture in it.
         record, old = found[name], _submodule(model, name)
         if isinstance(old, ConvertedLayer | MixtureOfExperts):
@@ -72,13 +71,23 @@ def rebuild(model: nn.Module, state_dict: Mapping[str, Tensor], undo: ExitStack)
             site = Site(tuple(absolute(up, name) for up in record["ups"]), name, "")
             like = next(_submodule(model, site.ups[0]).parameters())
             record = found[f"{name}.mixture"]
-            bias = like.new_zeros(record["experts"]["dim"])
+            bias = like.new_zeros(record["experts"]["out_dim"])
             install(model, site, ConvertedLayer(_mixture(name, record, like), bias, site), undo)
         else:
             replace(model, name, _mixture(name, record, like), undo)
-        masks.add(record["mask"])
-    for argument in masks - {None}:
-        attach_mask(model, argument, undo)
+    _bind_masks(model, found, undo)
+
+
+def _bind_masks(model: nn.Module, found: dict[str, dict[str, Any]], undo: ExitStack) -> None:
+    scopes: dict[tuple[str, str], list[str]] = {}
+    for name, record in found.items():
+        argument, depth = record.get("mask") or (None, 0)
+        parts = name.split(".") if name else []
+        cut = len(parts) - depth
+        if argument and cut >= 0:
+            scopes.setdefault((".".join(parts[:cut]), argument), []).append(".".join(parts[cut:]))
+    for (scope, argument), layers in scopes.items():
+        bind(model.get_submodule(scope), argument, layers, undo)
 
 
 def _submodule(model: nn.Module, name: str) -> nn.Module:

@@ -1,11 +1,12 @@
 """Cuts a feed-forward layer's hidden units into experts."""
 
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from bidroute.batches import real_positions
 from bidroute.conversion.discovery import Site, matrix
 from bidroute.conversion.surgery import ConvertedLayer
 from bidroute.experts import FeedForwardExperts
@@ -20,8 +21,13 @@ class Moments:
         self._count = 0
         self._sums: Tensor | float = 0.0
 
-    def add(self, hidden: Tensor, batch: object) -> None:
-        rows = real_positions(hidden, batch).reshape(-1, hidden.shape[-1]).float()
+    def add(self, batch: object, _: nn.Module, args: tuple[Tensor]) -> None:
+        """Count the input of a down projection."""
+        hidden = args[0]
+        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+        if isinstance(mask, Tensor) and mask.shape == hidden.shape[:-1]:
+            hidden = hidden[mask.to(hidden.device, torch.bool)]
+        rows = hidden.reshape(-1, hidden.shape[-1]).float()
         self._count += len(rows)
         self._sums += torch.stack([rows.sum(0), rows.square().sum(0)])
 
@@ -35,7 +41,7 @@ def split(model: nn.Module, site: Site, moments: Moments, num_experts: int) -> C
     """Return a layer that computes the same as `site` with every expert on."""
     ups, (down, down_bias) = [_affine(model, name) for name in site.ups], _affine(model, site.down)
     up, up_bias = (torch.cat(parts) for parts in zip(*ups, strict=True))
-    dim, hidden = down.shape
+    dim, (out_dim, hidden) = up.shape[1], down.shape
     size = _expert_size(hidden, num_experts)
     count = -(-hidden // size)
     mean, deviation = moments.result()
@@ -47,7 +53,7 @@ def split(model: nn.Module, site: Site, moments: Moments, num_experts: int) -> C
         return rearrange(padded, "... (e h) -> ... e h", h=size)
 
     experts = FeedForwardExperts(
-        dim, size, count, activation=site.activation, bias=True, device="meta"
+        dim, size, count, activation=site.activation, bias=True, out_dim=out_dim, device="meta"
     )
     # A skipped expert contributes its mean output, so one that runs adds only the difference.
     means = (cut(down).float() * cut(mean)).sum(-1).T.to(up.dtype)

@@ -1,6 +1,7 @@
 """Tunes converted experts, under their budget, to give what the original model gave."""
 
 from collections.abc import Iterable
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -38,7 +39,7 @@ def tune(
             with torch.no_grad():
                 expected = forward(teacher, batch)
             with demand_of(market) as demand:
-                distance(loss, forward(model, batch), expected, batch).backward()
+                distance(loss, model, partial(forward, model, batch), expected).backward()
             nn.utils.clip_grad_norm_(parameters, 1.0, error_if_nonfinite=True)
             optimizer.step()
             optimizer.zero_grad()

@@ -15,16 +15,17 @@ class FeedForwardExperts(nn.Module):
     """`num_experts` two-layer MLPs of one size, stacked so that fast kernels can run them.
 
     Args:
-        dim: Features that go in and come out.
+        dim: Features that go in.
         hidden_dim: Hidden units of each expert.
         num_experts: How many experts there are.
         activation: `"swiglu"`, `"geglu"` or `"geglu_tanh"`, which are gated; or `"silu"`,
             `"gelu"`, `"gelu_tanh"`, `"quick_gelu"`, `"relu"` or `"relu2"`.
         bias: Whether both projections have biases.
+        out_dim: Features that come out. By default, `dim`.
 
     Attributes:
         up: [experts, hidden_dim, dim]. Gated experts have twice the rows: gate, then value.
-        down: [experts, dim, hidden_dim].
+        down: [experts, out_dim, hidden_dim].
 
     Example:
         >>> experts = FeedForwardExperts(16, 32, num_experts=2)
@@ -41,11 +42,13 @@ class FeedForwardExperts(nn.Module):
         *,
         activation: str = "swiglu",
         bias: bool = False,
+        out_dim: int | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.dim = checks.whole("dim", dim)
+        self.out_dim = self.dim if out_dim is None else checks.whole("out_dim", out_dim)
         self.hidden_dim = checks.whole("hidden_dim", hidden_dim)
         self.num_experts = checks.whole("num_experts", num_experts)
         self.activation = checks.choice("activation", activation, kernels.ACTIVATIONS)
@@ -55,9 +58,9 @@ class FeedForwardExperts(nn.Module):
             return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
 
         self.up = stack(width, dim)
-        self.down = stack(dim, hidden_dim)
+        self.down = stack(self.out_dim, hidden_dim)
         self.up_bias = stack(width) if bias else None
-        self.down_bias = stack(dim) if bias else None
+        self.down_bias = stack(self.out_dim) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -89,7 +92,7 @@ class FeedForwardExperts(nn.Module):
         vectors = x.flatten(1, -2)
         won, weights = (repeat(t, "n e -> (n v) e", v=vectors.shape[1]) for t in (won, weights))
         out = kernels.feed_forward(vectors.flatten(0, 1), won, weights, parameters, self.activation)
-        return out.view(x.shape)
+        return out.view(*x.shape[:-1], self.out_dim)
 
     def _stacks(self) -> kernels.Parameters:
         return kernels.Parameters(self.up, self.down, self.up_bias, self.down_bias)
@@ -103,7 +106,7 @@ class FeedForwardExperts(nn.Module):
     @property
     def options(self) -> dict[str, Any]:
         """The arguments that build these experts again."""
-        names = "dim", "hidden_dim", "num_experts", "activation"
+        names = "dim", "hidden_dim", "num_experts", "activation", "out_dim"
         return {name: getattr(self, name) for name in names} | {"bias": self.up_bias is not None}
 
     def extra_repr(self) -> str:

@@ -10,7 +10,7 @@ if find_spec("transformers") is None:
         "bidroute.hf needs transformers. Install bidroute with its extra, [hf]."
     )
 
-from bidroute.conversion.guard import guard_config
+from bidroute.guard import guard_config
 from bidroute.hf.loading import from_pretrained
 from bidroute.hf.moe import swap_experts
 from bidroute.hf.trainer import add_controller

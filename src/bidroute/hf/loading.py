@@ -15,8 +15,8 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
-from bidroute.conversion.guard import guard_config
 from bidroute.conversion.restoring import rebuild
+from bidroute.guard import guard_config
 from bidroute.records import Recorded
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
@@ -36,7 +36,9 @@ def from_pretrained(
         options: For transformers' `from_pretrained`, such as `dtype`.
     """
     hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
-    config = AutoConfig.from_pretrained(name_or_path, **hub)
+    config, unused = AutoConfig.from_pretrained(name_or_path, return_unused_kwargs=True, **options)
+    passed_on = {*unused, *hub, "dtype"}
+    options = {name: value for name, value in options.items() if name in passed_on}
     config._experts_implementation = None
     name = (config.architectures or [""])[0]
     if not hasattr(transformers, name):

@@ -9,9 +9,9 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from bidroute import kernels
 from bidroute.conversion.discovery import activation_between, mismatch
-from bidroute.conversion.guard import guard_config
 from bidroute.conversion.surgery import replace
 from bidroute.experts import FeedForwardExperts
+from bidroute.guard import guard_config
 from bidroute.masks import attach_mask
 from bidroute.mixture import MixtureOfExperts
 from bidroute.precision import linear_dtype

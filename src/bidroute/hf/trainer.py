@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainerState
 
 from bidroute.controller import LagrangianComputeController
-from bidroute.conversion.guard import guard_config
+from bidroute.guard import guard_config
 
 
 def add_controller(

@@ -2,7 +2,7 @@
 
 Shapes in this package:
 
-    N items    E experts    D dim    H hidden units of an expert
+    N items    E experts    D features in    O features out    H hidden units of an expert
     U outputs of an expert's up projection: H, or 2H (gate, then value) when gated
     S slots: one for each winner, plus padding
 """

@@ -16,7 +16,7 @@ def forward(
     """Return the output, and the up projections [S, U] for `backward` (none unless `keep`)."""
     plan = make_plan(x, won, parameters)
     scales = plan.pick(weights).to(x.dtype).unsqueeze(1)
-    out = memory.empty(x, *x.shape).zero_()
+    out = memory.empty(x, len(x), parameters.down.shape[1]).zero_()
     kept = memory.empty(x, len(scales) if keep else 0, parameters.up.shape[1])
     for block in plan.blocks:
         items, scale = block.items, scales[block.slots]

@@ -54,8 +54,9 @@ def _backward(x: Tensor, won: Tensor, weights: Tensor, *rest: Any) -> list[Tenso
     return [g for g in grads if g is not None]
 
 
-def _forward_shapes(x: Tensor, won: Tensor, weights: Tensor, up: Tensor, *rest: Any) -> Any:
-    return torch.empty_like(x), x.new_empty(0, up.shape[1])
+def _forward_shapes(x: Tensor, won: Tensor, weights: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    up, down = rest[:2]
+    return x.new_empty(x.shape[0], down.shape[1]), x.new_empty(0, up.shape[1])
 
 
 def _backward_shapes(x: Tensor, won: Tensor, weights: Tensor, *rest: Any) -> list[Tensor]:

@@ -9,12 +9,11 @@ class Parameters(NamedTuple):
     """One `nn.Linear` pair for each expert, stacked."""
 
     up: Tensor  # [E, U, D]
-    down: Tensor  # [E, D, H]
+    down: Tensor  # [E, O, H]
     up_bias: Tensor | None = None  # [E, U]
-    down_bias: Tensor | None = None  # [E, D]
+    down_bias: Tensor | None = None  # [E, O]
 
     @property
     def flops(self) -> int:
         """FLOPs of one expert for one item."""
-        _, dim, hidden = self.down.shape
-        return 2 * dim * (self.up.shape[1] + hidden)
+        return 2 * (self.up.shape[1:].numel() + self.down.shape[1:].numel())

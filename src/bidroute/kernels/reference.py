@@ -1,6 +1,5 @@
 """What every kernel must compute, in plain differentiable torch."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,7 +11,7 @@ def feed_forward(
     x: Tensor, won: Tensor, weights: Tensor, parameters: Parameters, activation: str
 ) -> Tensor:
     """Sum each item's winners, one expert at a time. Slow, but differentiable to any order."""
-    out = torch.zeros_like(x)
+    out = x.new_zeros(len(x), parameters.down.shape[1])
     stacks = [[None] * won.shape[1] if p is None else p.to(x.dtype).unbind() for p in parameters]
     for expert, (up, down, up_bias, down_bias) in enumerate(zip(*stacks, strict=True)):
         items = won[:, expert].nonzero().squeeze(1)

@@ -22,12 +22,14 @@ class PricedRouter(Router):
         price: λ, for an expert of this layer's mean cost.
         costs: [experts], each expert's cost over that mean. The layer sets them.
         dial: [2, points], budgets and the log of their prices, as `calibrate` found them.
+        calibrated: 1 if the dial holds, 0 if there is none, -1 if training has outdated it.
         bid_scale: What a bid counts for against the price.
     """
 
     price: Tensor
     costs: Tensor
     dial: Tensor
+    calibrated: Tensor
 
     def __init__(
         self,
@@ -49,7 +51,8 @@ class PricedRouter(Router):
         self.bid_scale = bid_scale
         self._first_price = checks.number("price", price)
         self._costs = [1.0] * num_experts
-        for name, shape in {"price": (), "costs": (num_experts,), "dial": (2, DIAL_POINTS)}.items():
+        shapes = {"price": (), "costs": (num_experts,), "dial": (2, DIAL_POINTS), "calibrated": ()}
+        for name, shape in shapes.items():
             self.register_buffer(name, self.boost.new_empty(shape))
 
     def reset_parameters(self) -> None:
@@ -57,6 +60,7 @@ class PricedRouter(Router):
         super().reset_parameters()
         self.price.fill_(self._first_price)
         self.dial.zero_()
+        self.calibrated.zero_()
         self.set_costs(self._costs)
 
     def set_costs(self, costs: Sequence[float]) -> None:
@@ -64,10 +68,6 @@ class PricedRouter(Router):
         mean = sum(costs) / len(costs) or 1.0
         self._costs = [cost / mean for cost in costs]
         self.costs.copy_(self.costs.new_tensor(self._costs))
-
-    def outdate_dial(self) -> None:
-        """Clear the dial's budgets. Its prices stay, to show that there was a calibration."""
-        self.dial[0] = 0
 
     @property
     def winners(self) -> tuple[int, int]:

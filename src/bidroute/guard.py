@@ -1,5 +1,7 @@
 """Keeps transformers' own loader from silently giving a saved model random MLPs."""
 
+import copy
+
 from torch import nn
 
 NOTICE = "load this model with bidroute.hf.from_pretrained"
@@ -12,7 +14,13 @@ def guard_config(model: nn.Module) -> None:
     refuses. The model in memory reads another attribute.
     """
     if hasattr(model, "save_pretrained") and hasattr(model, "main_input_name"):
-        setattr(model.config, "experts_implementation", NOTICE)  # noqa: B010
+        shared = getattr(model, "config")  # noqa: B009
+        if getattr(shared, "experts_implementation", None) != NOTICE:
+            own = copy.copy(shared)  # Other models may have been built from the same config.
+            own.experts_implementation = NOTICE
+            for module in model.modules():
+                if vars(module).get("config") is shared:
+                    module.config = own
         return
     for child in model.children():
         guard_config(child)

@@ -1,0 +1,135 @@
+"""Replaces the feed-forward layers that can be replaced, and checks each on real data."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from bidroute.batches import Forward
+from bidroute.conversion.discovery import Site, discover, matrix, mismatch
+from bidroute.conversion.splitting import Moments, split
+from bidroute.conversion.surgery import ConvertedLayer, install
+from bidroute.distillation import main_tensor
+from bidroute.masks import attach_mask, real_positions
+from bidroute.precision import linear_dtype
+from bidroute.progress import say
+
+# Rounding grows with depth, so a whole model may differ by more than one layer.
+_WHOLE_MODEL = 5
+
+
+def replace_layers(
+    model: nn.Module,
+    sample: list[Any],
+    forward: Forward,
+    names: Sequence[str] | None,
+    num_experts: int,
+    mask: str | None,
+    undo: ExitStack,
+) -> list[ConvertedLayer]:
+    """Install every replacement that leaves the output as it is, and report on the rest."""
+    sites, left = _choose(model, discover(model, lambda: forward(model, sample[0])), names)
+    moments, outputs = _observe(model, sites, sample, forward)
+    layers = {site: split(model, site, moments[site], num_experts) for site in sites}
+
+    def difference(batch: Any, expected: Tensor) -> str | None:
+        try:
+            with real_positions(model) as real:
+                actual = main_tensor(forward(model, batch))
+        except (RuntimeError, AttributeError, ValueError, TypeError, IndexError) as error:
+            return f"the model fails ({error})"
+        dtype = linear_dtype(layers[sites[0]].bias)
+        changed = mismatch(real(actual), real(expected), dtype) > _WHOLE_MODEL
+        return "the output changes" if changed else None
+
+    def attempt(group: list[Site]) -> list[Site]:
+        """Install the whole group, or else as much of each half as passes."""
+        with ExitStack() as trial:
+            for site in group:
+                install(model, site, layers[site], trial)
+            problem = difference(sample[0], outputs[0])
+            if problem is None:
+                undo.enter_context(trial.pop_all())
+                return group
+        if len(group) > 1:
+            return attempt(group[: len(group) // 2]) + attempt(group[len(group) // 2 :])
+        left[group[0].down] = f"with it replaced, {problem}"
+        return []
+
+    done = attempt(sites) if sites else []
+    reasons = "".join(f"\n  left {name}: {reason}" for name, reason in left.items())
+    if not done:
+        raise ValueError(
+            "Found no feed-forward layer to convert: a linear layer, an activation that "
+            f"FeedForwardExperts has, and another linear layer.{reasons}"
+        )
+    if mask is not None:
+        attach_mask(model, mask, undo, guess=mask == "attention_mask")
+    for batch, expected in zip(sample, outputs, strict=True):
+        if problem := difference(batch, expected):
+            raise ValueError(
+                f"With no expert run where {mask} is 0, {problem}. If it is no padding mask, or "
+                "the model reads its padding, pass mask=None."
+            )
+    listed = "".join(
+        f"\n  {site.down} ({site.activation}, {layers[site].mixture.num_experts} experts)"
+        for site in done
+    )
+    say(f"Converting {len(done)} feed-forward layers:{listed}{reasons}")
+    return [layers[site] for site in done]
+
+
+def _choose(
+    model: nn.Module, sites: list[Site], names: Sequence[str] | None
+) -> tuple[list[Site], dict[str, str]]:
+    """Return the sites to convert, and the reasons to leave others."""
+    if names is not None:
+        named: set[Site] = set()
+        for name in [names] if isinstance(names, str) else names:
+            within = {
+                s for s in sites for m in (*s.ups, s.down) if fnmatchcase(f"{m}.", f"{name}.*")
+            }
+            if not within:
+                raise ValueError(
+                    f"layers names {name!r}, and no feed-forward layer that ran is in it. They end "
+                    f"in: {', '.join(site.down for site in sites) or 'none'}"
+                )
+            named |= within
+        sites = [site for site in sites if site in named]
+
+    # A layer that changes the width is usually a small head, unless the model has no others.
+    keeps_width = [site for site in sites if _keeps_width(model, site)]
+    chosen: list[Site] = []
+    left = {}
+    taken: set[str] = set()
+    for site in sites:
+        if names is None and keeps_width and site not in keeps_width:
+            left[site.down] = "its output has another width than its input; name it in layers="
+        elif taken & {*site.ups, site.down}:
+            left[site.down] = "it shares a linear layer with the one before"
+        else:
+            chosen.append(site)
+            taken |= {*site.ups, site.down}
+    return chosen, left
+
+
+def _keeps_width(model: nn.Module, site: Site) -> bool:
+    up, down = (matrix(model.get_submodule(name)) for name in (site.ups[0], site.down))
+    return up is not None and down is not None and up.shape[1] == down.shape[0]
+
+
+def _observe(
+    model: nn.Module, sites: list[Site], sample: list[Any], forward: Forward
+) -> tuple[dict[Site, Moments], list[Tensor]]:
+    """Return the hidden units' moments, and the original's output for each batch."""
+    moments, outputs = {site: Moments() for site in sites}, []
+    for batch in sample if sites else ():
+        with ExitStack() as hooks:
+            for site, each in moments.items():
+                down = model.get_submodule(site.down)
+                hooks.enter_context(down.register_forward_pre_hook(partial(each.add, batch)))
+            outputs.append(main_tensor(forward(model, batch)))
+    return moments, outputs
