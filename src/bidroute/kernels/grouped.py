@@ -16,15 +16,17 @@ def forward(
     """Return the output, and the up projections [S, U] for `backward` (none unless `keep`)."""
     plan = make_plan(x, won, parameters)
     scales = plan.pick(weights).to(x.dtype).unsqueeze(1)
-    out = memory.empty(x, len(x), parameters.down.shape[1]).zero_()
+    out = memory.empty(x, len(x), parameters.down.shape[1])
+    if parameters.down_bias is None:
+        out.zero_()
+    else:  # One thin product is cheaper than a pass over every winner's output.
+        torch.mm((weights * won).to(x.dtype), parameters.down_bias.to(x.dtype), out=out)
     kept = memory.empty(x, len(scales) if keep else 0, parameters.up.shape[1])
     for block in plan.blocks:
         items, scale = block.items, scales[block.slots]
         rows = x.index_select(0, items)
         pre = _up(block, rows, parameters, kept[block.slots] if keep else None)
         y = project(block, ACTIVATIONS[activation](pre).mul_(scale), parameters.down)
-        if parameters.down_bias is not None:
-            y.addcmul_(_per_slot(block, parameters.down_bias, x), scale)
         _add_rows(out, items, y)
     return out, kept
 
@@ -58,13 +60,8 @@ def backward(
         grad_hidden = project(block, grad_y, parameters.down.mT)
         if grad_scales is not None:
             grad_scales[block.slots] = (grad_hidden * hidden).sum(1)
-            if parameters.down_bias is not None:
-                bias = _per_slot(block, parameters.down_bias, x)
-                grad_scales[block.slots] += (grad_y * bias).sum(1)
         if grad_down is not None:
             weight_gradient(block, grad_y, hidden.mul_(scale), grad_down)
-        if grad_down_bias is not None:
-            _bias_gradient(block, grad_y * scale, grad_down_bias)
         grad_pre = through_activation(grad_hidden.mul_(scale))
         if grad_up is not None:
             weight_gradient(block, grad_pre, rows, grad_up)
@@ -73,25 +70,22 @@ def backward(
         if grad_x is not None:
             _add_rows(grad_x, items, project(block, grad_pre, parameters.up.mT))
 
+    if grad_down_bias is not None:
+        grad_down_bias.copy_((weights * won).to(x.dtype).T @ grad)
     grad_weights = None
     if grad_scales is not None:
         # A padding slot holds the same value as the winner that it repeats.
         grad_weights = torch.zeros_like(weights).index_put_((plan.items, plan.experts), grad_scales)
+        if parameters.down_bias is not None:
+            grad_weights += (grad @ parameters.down_bias.to(x.dtype).T) * won
     return [grad_x, grad_weights, *grad_parameters]
 
 
 def _up(block: Block, rows: Tensor, parameters: Parameters, out: Tensor | None = None) -> Tensor:
     pre = project(block, rows, parameters.up, out)
     if parameters.up_bias is not None:
-        pre += _per_slot(block, parameters.up_bias, rows)
+        pre += parameters.up_bias.to(pre.dtype).index_select(0, block.experts)
     return pre
-
-
-def _per_slot(block: Block, bias: Tensor, like: Tensor) -> Tensor:
-    group = block.groups[0]
-    if len(block.groups) == group.size == 1:
-        return bias[group.first].to(like.dtype)
-    return bias.to(like.dtype).index_select(0, block.experts)
 
 
 def _bias_gradient(block: Block, grad: Tensor, out: Tensor) -> None:
