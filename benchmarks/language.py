@@ -41,7 +41,7 @@ def dense(experts: float) -> nn.Module:
 FAMILIES: dict[str, tuple[Callable[[Any], nn.Module], list[float]]] = {
     "dense": (dense, [4, 16]),
     "top-k, softmax": (partial(top_k, norm=2, scale=1.4), [2, 4]),
-    "top-k, sigmoid": (partial(top_k, scores="sigmoid", norm=2), [2, 4]),
+    "top-k, sigmoid": (partial(top_k, scores="sigmoid", norm=2, scale=1.4), [4]),
     "bidding": (lambda _: lm.bidding_mlp(), [1.5, 2, 3]),
 }
 
@@ -57,7 +57,11 @@ def train(
         model = lm.gpt(len(characters), partial(FAMILIES[family][0], experts))
         target = experts / lm.EXPERTS if family == "bidding" else None
         controller = (
-            None if family == "dense" else bidroute.LagrangianComputeController(model, target)
+            None
+            if family == "dense"
+            else bidroute.LagrangianComputeController(
+                model, target, compute_weight=lm.COMPUTE_WEIGHT
+            )
         )
         lm.train(model, controller, tokens, steps, seed)
         result = {"loss": lm.validate(model, held_out), "state": model.state_dict()}

@@ -27,6 +27,8 @@ from bidroute import BiddingRouter, FeedForwardExperts, MixtureOfExperts, plot
 
 DIM, HEADS, LAYERS, CONTEXT, BATCH = 128, 4, 4, 64, 48
 EXPERTS, HIDDEN = 32, 32
+# The weight of λ × compute in the loss. It sharpens the bids, which pays with many small experts.
+COMPUTE_WEIGHT = 4.0
 
 
 def bidding_mlp() -> nn.Module:
@@ -152,7 +154,9 @@ def main(
         dist.init_process_group()
     torch.manual_seed(seed)
     model = gpt(len(characters), bidding_mlp)
-    controller = bidroute.LagrangianComputeController(model, target_compute)
+    controller = bidroute.LagrangianComputeController(
+        model, target_compute, compute_weight=COMPUTE_WEIGHT
+    )
     history = train(model, controller, train_tokens, steps, seed)
     bidroute.calibrate(model, [sample(train_tokens) for _ in range(8)], forward=loss_on)
     if dist.is_initialized():

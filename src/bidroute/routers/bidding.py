@@ -28,7 +28,7 @@ class BiddingRouter(PricedRouter):
         min_experts: The fewest winners of an item: by default 1 for softmax bids, 0 for value bids.
             Places that no expert wins go to the best bidder among the cheapest.
         max_experts: The most winners of an item.
-        scale: A factor on the weights.
+        scale: A factor on the weights: by default 1.2 for softmax bids, 1 for value bids.
         hidden_dim: Hidden units of the small MLP that makes value bids.
 
     Example:
@@ -46,7 +46,7 @@ class BiddingRouter(PricedRouter):
         bids: str = "softmax",
         min_experts: int | None = None,
         max_experts: int | None = None,
-        scale: float = 1.0,
+        scale: float | None = None,
         hidden_dim: int = 32,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -64,7 +64,7 @@ class BiddingRouter(PricedRouter):
             dtype=dtype,
         )
         self.bids = bids
-        self.scale = checks.number("scale", scale)
+        self.scale = checks.number("scale", (1.2 if learned else 1.0) if scale is None else scale)
         if not learned:
             self.bias = nn.Parameter(self.weight.new_empty(num_experts))
             self.hidden_weight = nn.Parameter(self.weight.new_empty(hidden_dim, dim))
