@@ -125,6 +125,10 @@ def run(module: nn.Module, train: bool, x: Tensor) -> None:
         module.zero_grad()
 
 
+def fastest(times: dict[str, float], kind: str) -> float:
+    return min((ms for name, ms in times.items() if name.startswith(kind)), default=0)
+
+
 def measure(
     shape: Shape, dtype: torch.dtype, device: torch.device, compiled: bool, seconds: float
 ) -> list[dict[str, Any]]:
@@ -138,7 +142,10 @@ def measure(
     modules, rows = rivals(shape, draw, compiled), []
     for train in [False, True] if shape.kind != "few" or shape.tokens >= 32 else [False]:
         calls = {name: partial(run, module, train) for name, module in modules.items()}
-        times = interleaved(calls, draw, seconds=seconds)
+        # A first look drops the variants that are far behind the best of their kind.
+        times = interleaved(calls, draw, seconds=0, warm_up=1, rounds=1)
+        close = {n: calls[n] for n, ms in times.items() if ms < 2.5 * fastest(times, n.split()[0])}
+        times |= interleaved(close, draw, seconds=seconds, warm_up=6, rounds=7)
         row = {"shape": shape, "dtype": str(dtype)[6:], "pass": "train" if train else "infer"}
         row["ms"] = times
         if train:
@@ -155,9 +162,7 @@ def measure(
 def summary(row: dict[str, Any]) -> dict[str, Any]:
     shape, times = row["shape"], row["ms"]
     best = {
-        kind: min(found)
-        for kind in ("peer", "compiled", "floor", "full")
-        if (found := [ms for name, ms in times.items() if name.startswith(kind)])
+        kind: ms for kind in ("peer", "compiled", "floor", "full") if (ms := fastest(times, kind))
     }
     line = {"shape": f"{shape[1:6]}{' skewed' * shape.skewed}", "dtype": row["dtype"]}
     line |= {"pass": row["pass"], "top-k": times["top-k"], "bidding": times["bidding"]}
@@ -165,7 +170,9 @@ def summary(row: dict[str, Any]) -> dict[str, Any]:
     line["peer ÷ top-k"] = best["peer"] / times["top-k"]
     line["top-k ÷ floor"] = times["top-k"] / best["floor"] if shape.tokens >= 1024 else ""
     line["top-k ÷ full"] = times["top-k"] / best["full"] if "full" in best else ""
-    line["peak MB"] = " / ".join(f"{mb:.0f}" for mb in row.get("peak_mb", {}).values())
+    if "peak_mb" in row:
+        megabytes = *row["peak_mb"].values(), row["gradient_mb"]
+        line["MB: ours, peer, gradients"] = ", ".join(f"{mb:.0f}" for mb in megabytes)
     return line
 
 
@@ -179,13 +186,13 @@ def main(
     """Time the layer.
 
     Args:
-        only: Run just the shapes of one kind: few, fine or coarse.
+        only: Run just the cases whose printed name has this in it, such as fine or bfloat16.
         compiled: Whether to time the peer under torch.compile too, which needs a C++ compiler.
         seconds: The least time to spend on each row.
     """
     rows = []
     for dtype, shape in product([torch.float32, torch.bfloat16], SHAPES):
-        if only in shape.kind:
+        if only in f"{shape} {dtype}":
             print(shape, dtype, flush=True)
             rows += measure(shape, dtype, torch.device(device), compiled, seconds)
     out.parent.mkdir(parents=True, exist_ok=True)

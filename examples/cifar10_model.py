@@ -61,7 +61,7 @@ class BidNet(Static):
         router = {
             "dense": lambda: DenseRouter(*size),
             "topk": lambda: TopKRouter(*size, k=1),
-            "softmax": lambda: BiddingRouter(*size, min_experts=0),
+            "softmax": lambda: BiddingRouter(*size, min_experts=0, scale=1),
             "fitted": lambda: BiddingRouter(*size, bids="value"),
         }[routing_type]()
         experts = [tower(trunk, width, 2, classes) for width in towers]
