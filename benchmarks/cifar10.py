@@ -32,7 +32,7 @@ from cifar10_training import train
 from hardware import DEVICE, autocast
 
 Point = tuple[float, float]  # multiply-adds, accuracy
-STATIC = [(48, 88, 2), (32, 64, 2), (32, 48, 2)]  # trunk, width, depth
+STATIC = [(48, 88, 2), (32, 64, 2), (32, 48, 2), (32, 32, 2)]  # trunk, width, depth
 LEVELS = [0.9, 0.91]
 
 

@@ -32,7 +32,7 @@ def project(block: Block, x: Tensor, weight: Tensor, out: Tensor | None = None) 
 def weight_gradient(block: Block, grad: Tensor, x: Tensor, out: Tensor) -> None:
     """Write `grad.T @ x` of each expert's slots to its part of `out`, which is [E, out, in]."""
     for group, grads, rows in zip(block.groups, block.split(grad), block.split(x), strict=True):
-        if group.size == 1 and group.rows >= _FEW_ROWS.stop and private.allows_linear(x):
+        if group.size == 1 and private.allows_linear(x):
             out[group.first] = private.linear(grads.T, rows.T)
             continue
         target, grads, rows = _of(group, out), _stacked(group, grads).mT, _stacked(group, rows)
