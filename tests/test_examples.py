@@ -11,6 +11,7 @@ import datasets
 import language_model
 import numpy as np
 import pytest
+import supermask
 import torch
 import transformers
 from architectures import DENSE
@@ -128,3 +129,14 @@ def test_a_pretrained_model_converts(name, measure, images, text, tmp_path):
     rows = json.loads((tmp_path / "metrics.json").read_text())
     assert measure in rows["0.25"]
     assert rows["0.1"]["GFLOPs"] < rows["0.75"]["GFLOPs"]
+
+
+def test_the_supermask_comparisons_run(images, tmp_path):
+    steps = {"steps": 2, "ticket_steps": 1, "mask_steps": 2}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(supermask, "UNTRAINED_KEEP", [0.5])
+        patch.setitem(supermask.NETWORKS, "conv2", ([2], [8], 1e-3))
+        supermask.main(str(images), tmp_path, "conv2", **steps, keep=(0.5,), seeds=1)
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert 0 <= metrics["criterion_accuracy"] <= 1
+    assert metrics["curves"].keys() == {"criteria", "signs", "pruned weights", "untrained"}
