@@ -17,9 +17,8 @@ def test_casting_the_model_leaves_prices_and_balance_exact(router, experts, dtyp
     (out.sum() + controller.penalty()).backward()
     controller.step()
     assert out.dtype == dtype
-    assert {t.dtype for t in [*layer.buffers(), controller.state_dict()["loads"]]} == {
-        torch.float32
-    }
+    state = *layer.router.buffers(), layer.costs, controller.state_dict()["loads"]
+    assert {t.dtype for t in state} == {torch.float32}
 
 
 @every_layer
