@@ -16,7 +16,6 @@ from bidroute.conversion.surgery import unfuse
 from bidroute.conversion.tuning import tune
 from bidroute.distillation import DISTANCES
 from bidroute.fitting import fit_bids
-from bidroute.guard import guard_config
 from bidroute.probing import evaluating
 
 _STATISTICS_BATCHES = 8
@@ -96,7 +95,6 @@ def convert(
         if tune_steps:
             tune(model, teacher, converted, stream, steps=tune_steps, lr=tune_lr, **shared)
         undo.pop_all()
-    guard_config(model)
     return model
 
 

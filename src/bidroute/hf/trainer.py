@@ -7,7 +7,6 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainerState
 
 from bidroute.controller import LagrangianComputeController
-from bidroute.guard import guard_config
 
 
 def add_controller(
@@ -26,7 +25,6 @@ def add_controller(
             "and start several GPUs with torchrun or accelerate launch."
         )
     controller = LagrangianComputeController(trainer.model, target_compute, **options)
-    guard_config(trainer.model)
     backward, log = trainer.accelerator.backward, trainer.log
 
     # Trainer has finished scaling the loss by here, whichever way the model and the batch chose.
