@@ -141,6 +141,12 @@ def interrupt_late(model, batch):
     return model(**batch)
 
 
+def interrupt_tuning(model, batch):
+    if any(model.get_submodule(name).router.calibrated for name in routed(model)):
+        raise KeyboardInterrupt
+    return model(**batch)
+
+
 def mean_over_padding(model, batch):
     return model(**batch)[0].mean(1)
 
@@ -152,6 +158,7 @@ def mean_over_padding(model, batch):
         ({"target_compute": 2}, ValueError, "from 0 to 1, got 2"),
         ({"forward": mean_over_padding}, ValueError, "mask=None"),
         ({"forward": interrupt_late}, KeyboardInterrupt, None),
+        ({"forward": interrupt_tuning, "tune_steps": 2}, KeyboardInterrupt, None),
     ],
 )
 def test_a_failure_leaves_the_model_as_it_was(options, error, message):

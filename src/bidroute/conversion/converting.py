@@ -78,6 +78,9 @@ def convert(
     modes = {module: module.training for module in model.modules()}
 
     with ExitStack() as undo:
+        for module in modes:  # Fitting guards the config, and tuning can still fail after that.
+            if "config" in vars(module):
+                undo.callback(setattr, module, "config", module.config)
         unfuse(model, undo)
         teacher = _twin(model) if tune_steps else model
         with torch.no_grad(), evaluating(model.modules()):
