@@ -6,128 +6,140 @@ python examples/supermask.py --network conv2 --data uoft-cs/cifar10
 
 import copy
 import json
+import statistics
 from collections import defaultdict
-from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
-import image_data
 import torch
-import torch.nn.functional as F
-from hardware import DEVICE, autocast
-from image_data import Split
+from hardware import DEVICE
+from image_data import Data
 from jsonargparse import auto_cli
-from jsonargparse.typing import PositiveInt
+from jsonargparse.typing import ClosedUnitInterval, PositiveInt
 from matplotlib.figure import Figure
+from supermask_networks import NETWORKS, Network, accuracy, build, load, train
 from torch import nn
 from tqdm import tqdm
 
 from bidroute import BiddingRouter, LagrangianComputeController, MixtureOfExperts, supermask, track
 
-# The paper's networks: channels of each pair of convolutions, hidden units, and Adam's rate.
-NETWORKS = {
-    "fc": ([], [300, 100], 1.2e-3),
-    "conv2": ([64], [256, 256], 2e-4),
-    "conv4": ([64, 128], [256, 256], 3e-4),
-    "conv6": ([64, 128, 256], [256, 256], 3e-4),
-}
-# Each comparison retrains tickets with these options of select and apply.
-COMPARISONS = {
-    "criteria": {name: (name, {}) for name in supermask.CRITERIA},
-    "signs": {
-        f"{kept}{', signs kept' * sign}": ("large_final", {"kept": kept, "keep_sign": sign})
-        for kept in ("redraw", "constant")
+# Each curve's tickets: the criterion, then what kept weights start from, whether they keep their
+# sign, and what pruned weights are frozen at.
+RETRAINED = {
+    "criteria": {name: (name, "rewind", False, "zero") for name in supermask.CRITERIA},
+    "signs": {"rewind": ("large_final", "rewind", False, "zero")}
+    | {
+        f"{kept}{', signs kept' * sign}": ("large_final", kept, sign, "zero")
+        for kept in ("reshuffle", "constant")
         for sign in (False, True)
     },
     "pruned weights": {
-        p: ("large_final", {"pruned": p}) for p in ("zero", "initial", "zero_if_shrunk")
+        p: ("large_final", "rewind", False, p) for p in ("zero", "initial", "zero_if_shrunk")
     },
 }
-UNTRAINED_KEEP = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8]
+SIGNED = "large_final_same_sign", "constant", True, "zero"
+UNTRAINED = RETRAINED["criteria"] | {"same sign, on signed constants": SIGNED}
+UNTRAINED_KEEP = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.9]
+
+Curves = dict[str, dict[float, list[float]]]  # accuracies by name, share kept and seed
 
 
-def build(network: str, shape: torch.Size, classes: int) -> nn.Module:
-    stages, hidden, _ = NETWORKS[network]
-    layers, (channels, side, _) = [], shape
-    for width in stages:
-        layers += [nn.Conv2d(channels, width, 3, padding=1), nn.ReLU()]
-        layers += [nn.Conv2d(width, width, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
-        channels, side = width, side // 2
-    layers.append(nn.Flatten())
-    for inputs, outputs in zip([channels * side**2, *hidden], [*hidden, classes], strict=True):
-        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
-    model = nn.Sequential(*layers[:-1])
-    for name, parameter in model.named_parameters():
-        (nn.init.xavier_normal_ if name.endswith("weight") else nn.init.zeros_)(parameter)
-    return model.to(DEVICE)
+def signed_constants(model: nn.Module) -> nn.Module:
+    """Keep only the signs of an untrained model's weights."""
+    initial = copy.deepcopy(model.state_dict())
+    masks = supermask.select(model, initial, keep=1)
+    return supermask.bake(supermask.apply(model, masks, initial, kept="constant", keep_sign=True))
 
 
-def train(
-    model: nn.Module,
-    split: Split,
-    steps: int,
-    lr: float,
-    batch_size: int = 60,
-    controller: LagrangianComputeController | None = None,
-) -> nn.Module:
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr, fused=True)
-    for step, rows in enumerate(torch.randint(len(split.labels), (steps, batch_size))):
-        optimizer.param_groups[0]["lr"] = lr * min(1, 2 - 2 * step / steps)
-        with autocast():
-            loss = F.cross_entropy(model.train()(split.images[rows]), split.labels[rows])
-        (loss + controller.penalty() if controller else loss).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        if controller:
-            controller.step()
-    return model
+def compare(
+    network: Network, data: Data, seed: int, steps: list[int], keep: tuple[float, ...], curves: dict
+) -> dict[str, float]:
+    """Add one seed's accuracies to `curves`, and return its headline figures."""
+    torch.manual_seed(seed)
+    dense_steps, ticket_steps, mask_steps = steps
+    dense = build(network, data)
+    untrained, initial = copy.deepcopy(dense), copy.deepcopy(dense.state_dict())
+    train(dense, data.train, dense_steps, network.lr)
+
+    def ticket(share: float, criterion: str, kept: str, sign: bool, pruned: str) -> nn.Module:
+        masks = supermask.select(dense, initial, share, criterion, seed=seed)
+        options = {"kept": kept, "keep_sign": sign, "pruned": pruned, "seed": seed}
+        return supermask.apply(copy.deepcopy(dense), masks, initial, **options)
+
+    @cache
+    def retrained(share: float, *recipe: str | bool) -> float:
+        model = train(ticket(share, *recipe), data.train, ticket_steps, network.lr)
+        return accuracy(model, data.test)
+
+    named = [(title, *pair) for title, each in RETRAINED.items() for pair in each.items()]
+    for title, name, recipe in tqdm(named, f"seed {seed}: tickets"):
+        curves[title][name][1].append(retrained(1, *RETRAINED["signs"]["rewind"]))
+        for share in keep:
+            curves[title][name][share].append(retrained(share, *recipe))
+    for name, recipe in tqdm(UNTRAINED.items(), f"seed {seed}: untrained"):
+        for share in UNTRAINED_KEEP:
+            curves["untrained"][name][share].append(accuracy(ticket(share, *recipe), data.test))
+
+    best = max(UNTRAINED_KEEP, key=lambda share: accuracy(ticket(share, *SIGNED), data.validation))
+    models = {"untrained": untrained, "trained": dense, "criterion": ticket(best, *SIGNED)}
+    kinds = [("learned", "threshold", network.mask_lr), ("bernoulli", "bernoulli", 0.3)]
+    for name, kind, lr in tqdm(kinds, f"seed {seed}: learned masks"):
+        model = supermask.learn(signed_constants(copy.deepcopy(untrained)), kind)
+        smooth = kind == "threshold"
+        models[name] = train(model, data.train, mask_steps, lr, network.mask_batch, smooth=smooth)
+    return {f"{name}_accuracy": accuracy(model, data.test) for name, model in models.items()}
 
 
-@torch.no_grad()
-def accuracy(model: nn.Module, split: Split) -> float:
-    with autocast():
-        guesses = torch.cat([model.eval()(x).argmax(1) for x in split.images.split(1000)])
-    return (guesses == split.labels).float().mean().item()
+def mask_experts(network: Network, data: Data, steps: int) -> dict[str, dict[str, float]]:
+    """Eight masks over one narrow network, two an image on average, beside one mask as dear."""
+    image, recipe = data.train.images[:1], (data.train, steps, network.mask_lr, network.mask_batch)
+    narrow = signed_constants(build(network._replace(hidden=[32, 32]), data))
+    layer = MixtureOfExperts(
+        supermask.mask_experts(narrow, 8),
+        BiddingRouter(image.numel(), 8, device=DEVICE),
+        pool=nn.Flatten(),
+        example_input=image,
+    )
+    train(layer, *recipe, smooth=True, controller=LagrangianComputeController(layer, 0.25))
+    with track(layer) as usage:
+        experts = {"accuracy": accuracy(layer, data.test)}
+    experts["flops"] = usage.flops / len(data.test.labels)
+
+    def flops(width: int) -> int:
+        return 2 * width * (image.numel() + width + len(data.classes))
+
+    width = next(width for width in range(1, 1000) if flops(width) >= experts["flops"])
+    single = supermask.learn(signed_constants(build(network._replace(hidden=[width] * 2), data)))
+    score = accuracy(train(single, *recipe, smooth=True), data.test)
+    return {"mask_experts": experts, "single_mask": {"accuracy": score, "flops": flops(width)}}
 
 
-def bands(curves: dict[str, dict[float, list[float]]], title: str) -> Figure:
+def bands(curves: Curves, title: str) -> Figure:
     """The mean accuracy at each share of weights kept, in a band that spans the seeds."""
     figure = Figure((8, 4.5), layout="constrained")
     axes = figure.subplots()
-    for name, points in curves.items():
-        seeds = torch.tensor(list(points.values()))
-        (line,) = axes.plot(list(points), seeds.mean(1), marker=".", label=name)
-        axes.fill_between(list(points), *seeds.aminmax(dim=1), color=line.get_color(), alpha=0.15)
+    for index, (name, points) in enumerate(curves.items()):
+        shares, seeds = list(points), torch.tensor(list(points.values()))
+        color = f"C{index}" if index < 10 else "black"
+        axes.plot(shares, seeds.mean(1), marker=".", label=name, color=color)
+        axes.fill_between(shares, *seeds.aminmax(dim=1), color=color, alpha=0.15, linewidth=0)
     axes.set(title=title, xlabel="share of weights kept", ylabel="test accuracy", xscale="log")
+    axes.set_xticks(shares, [f"{share:.0%}" for share in shares])
+    axes.minorticks_off()
     axes.invert_xaxis()
     figure.legend(loc="outside right", frameon=False)
     return figure
-
-
-def mask_experts(fresh: Callable[[], nn.Module], data: list[Split], steps: int) -> dict[str, float]:
-    """Four masks over one random network, with one for each image: a single mask's FLOPs."""
-    pixels = data[0].images[0].numel()
-    router = BiddingRouter(pixels, 4, device=DEVICE)
-    layer = MixtureOfExperts(
-        supermask.mask_experts(fresh(), 4),
-        router,
-        pool=nn.Flatten(),
-        example_input=data[0].images[:1],
-    )
-    train(layer, data[0], steps, 0.01, 240, LagrangianComputeController(layer, 0.25))
-    with track(layer) as usage:
-        score = accuracy(layer, data[2])
-    return {"accuracy": score, "flops": usage.flops / len(data[2].labels)}
 
 
 def main(
     data: str = "ylecun/mnist",
     out: Path = Path("runs/supermask"),
     network: Literal["fc", "conv2", "conv4", "conv6"] = "fc",
-    steps: PositiveInt = 2000,
-    ticket_steps: PositiveInt = 500,
-    mask_steps: PositiveInt = 4000,
-    keep: tuple[float, ...] = (0.3, 0.1, 0.03),
+    steps: PositiveInt = 4000,
+    ticket_steps: PositiveInt = 700,
+    mask_steps: PositiveInt = 6000,
+    keep: tuple[ClosedUnitInterval, ...] = (0.3, 0.1, 0.03),
     seeds: PositiveInt = 2,
 ) -> None:
     """Compare lottery tickets and supermasks.
@@ -140,56 +152,17 @@ def main(
         mask_steps: Training steps of each learned mask.
         keep: The shares of weights that tickets keep.
     """
-    loaded = image_data.load(data)
-    pixels = loaded.train.images.float()
-    mean, deviation = pixels.mean(), pixels.std()
-    splits = [
-        Split(((s.images - mean) / deviation).permute(0, 3, 1, 2).to(DEVICE), s.labels.to(DEVICE))
-        for s in loaded[:3]
-    ]
-    (training, validation, test), lr = splits, NETWORKS[network][2]
-    curves = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
-    figures = defaultdict(list)
-    variants = [(title, *v) for title, each in COMPARISONS.items() for v in each.items()]
-
-    def fresh() -> nn.Module:
-        return build(network, training.images.shape[1:], len(loaded.classes))
-
-    def ticket(share: float, criterion: str, **options: object) -> nn.Module:
-        masks = supermask.select(dense, initial, share, criterion, seed=seed)
-        return supermask.apply(copy.deepcopy(dense), masks, initial, seed=seed, **options)
-
-    for seed in range(seeds):
-        torch.manual_seed(seed)
-        dense = fresh()
-        initial = copy.deepcopy(dense.state_dict())
-        figures["untrained_accuracy"].append(accuracy(dense, test))
-        figures["trained_accuracy"].append(accuracy(train(dense, training, steps, lr), test))
-        for title, name, (criterion, options) in tqdm(variants, f"seed {seed}: tickets"):
-            for share in keep:
-                model = train(ticket(share, criterion, **options), training, ticket_steps, lr)
-                curves[title][name][share].append(accuracy(model, test))
-
-        signed = {"criterion": "large_final_same_sign", "kept": "constant", "keep_sign": True}
-        untrained = {name: {"criterion": name} for name in supermask.CRITERIA} | {
-            "signed constants": signed
-        }
-        for name, options in tqdm(untrained.items(), f"seed {seed}: untrained"):
-            for share in UNTRAINED_KEEP:
-                curves["untrained"][name][share].append(accuracy(ticket(share, **options), test))
-        best = max(UNTRAINED_KEEP, key=lambda share: accuracy(ticket(share, **signed), validation))
-        figures["criterion_accuracy"].append(curves["untrained"]["signed constants"][best][-1])
-        for name, kind, rate in ("learned", "threshold", 0.003), ("bernoulli", "bernoulli", 0.3):
-            model = supermask.learn(ticket(1, **signed), kind)
-            figures[f"{name}_accuracy"].append(
-                accuracy(train(model, training, mask_steps, rate, 240), test)
-            )
-
-    metrics = {name: sum(values) / seeds for name, values in figures.items()}
-    metrics["mask_experts"] = mask_experts(fresh, splits, mask_steps)
-    print(json.dumps(metrics, indent=2))
+    images, budget = load(data), [steps, ticket_steps, mask_steps]
     out.mkdir(parents=True, exist_ok=True)
-    (out / "metrics.json").write_text(json.dumps(metrics | {"curves": curves}, indent=2))
+    shares = tuple(sorted(set(keep) - {1}, reverse=True))
+    curves = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    runs = [compare(NETWORKS[network], images, s, budget, shares, curves) for s in range(seeds)]
+    metrics = {name: statistics.mean(run[name] for run in runs) for name in runs[0]}
+    if network == "fc":
+        metrics |= mask_experts(NETWORKS[network], images, mask_steps // 2 + 1)
+    print(json.dumps(metrics, indent=2))
+    everything = metrics | {"seeds": runs, "curves": curves}
+    (out / "metrics.json").write_text(json.dumps(everything, indent=2))
     for title, each in curves.items():
         bands(each, title).savefig(out / f"{title.replace(' ', '_')}.png")
 

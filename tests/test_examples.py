@@ -18,7 +18,9 @@ from architectures import DENSE
 from builders import assert_same
 from jsonargparse import auto_cli
 from PIL import Image
+from supermask_networks import Network
 
+pytestmark = pytest.mark.own_device
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -131,12 +133,17 @@ def test_a_pretrained_model_converts(name, measure, images, text, tmp_path):
     assert rows["0.1"]["GFLOPs"] < rows["0.75"]["GFLOPs"]
 
 
-def test_the_supermask_comparisons_run(images, tmp_path):
+@pytest.mark.parametrize("network", ["fc", "conv2"])
+def test_the_supermask_comparisons_run(network, images, tmp_path):
     steps = {"steps": 2, "ticket_steps": 1, "mask_steps": 2}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(supermask, "UNTRAINED_KEEP", [0.5])
-        patch.setitem(supermask.NETWORKS, "conv2", ([2], [8], 1e-3))
-        supermask.main(str(images), tmp_path, "conv2", **steps, keep=(0.5,), seeds=1)
+        patch.setitem(
+            supermask.NETWORKS, network, Network([2] * (network != "fc"), [8], 1e-3, 1e-3, 16)
+        )
+        supermask.main(str(images), tmp_path, network, **steps, keep=(0.5,), seeds=1)
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     assert 0 <= metrics["criterion_accuracy"] <= 1
+    if network == "fc":
+        assert 1 <= metrics["single_mask"]["flops"] / metrics["mask_experts"]["flops"] < 1.05
     assert metrics["curves"].keys() == {"criteria", "signs", "pruned weights", "untrained"}

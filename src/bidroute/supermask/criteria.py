@@ -62,7 +62,7 @@ def select(
         i = _joined(initial_weight(initial, name, finals[name]) for name in names)
         f = _joined(finals[name] for name in names)
         alive = _joined(before.get(name, torch.ones_like(finals[name])) for name in names).nonzero()
-        alive = alive.squeeze(1)[torch.randperm(len(alive), generator=generator)]
+        alive = alive.squeeze(1)[torch.randperm(len(alive), generator=generator, device="cpu")]
         count, kept = min(round(share * len(f)), len(alive)), torch.zeros_like(f, dtype=torch.bool)
         if count:
             pair = i[alive], f[alive]

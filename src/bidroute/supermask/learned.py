@@ -15,6 +15,7 @@ def learn(
     """Freeze `model`, and give its layers masks to train instead. Returns `model`.
 
     Each weight gets a score. A layer's kept weights are scaled up by its total over their number.
+    Threshold masks train well with Adam at 1e-3 to 5e-3, and Bernoulli masks at about 0.3.
 
     Args:
         model: Any model, trained or not. Build the optimizer afterwards.

@@ -1,6 +1,7 @@
 """Masks as parametrizations of a layer's weight."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +34,7 @@ class LearnedMask(nn.Module):
     def __init__(self, weight: Tensor, stochastic: bool) -> None:
         super().__init__()
         self.stochastic = stochastic
-        self.scores = nn.Parameter(0.01 * torch.randn_like(weight, dtype=torch.float32))
+        self.scores = nn.Parameter(0.1 * torch.randn_like(weight, dtype=torch.float32))
 
     def fixed(self) -> Mask:
         """This mask as it is in eval mode."""
@@ -43,9 +44,27 @@ class LearnedMask(nn.Module):
     def forward(self, weight: Tensor) -> Tensor:
         soft = self.scores.sigmoid() if self.stochastic else self.scores
         drawn = self.stochastic and self.training
-        hard = (torch.rand_like(soft) < soft if drawn else self.scores > 0).to(soft.dtype)
-        # Straight through: the value of `hard`, with the gradient of `soft`.
-        return weight * ((soft - soft.detach() + hard) * _growth(hard)).to(weight.dtype)
+        margins = soft - torch.rand_like(soft) if drawn else self.scores
+        masked: Tensor = _StraightThrough.apply(weight, soft, margins.detach())
+        return masked
+
+
+class _StraightThrough(torch.autograd.Function):
+    """Keeps the weights with a positive margin, and gives `soft` the gradient of that 0/1 mask."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, soft: Tensor, margins: Tensor) -> Tensor:
+        ctx.save_for_backward(weight, margins)
+        kept = _kept(margins)
+        ctx.growth = _growth(kept)
+        return kept.mul_(ctx.growth).mul_(weight).to(weight.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, None]:
+        weight, margins = ctx.saved_tensors
+        grad = grad * ctx.growth
+        grad_weight = grad * _kept(margins) if ctx.needs_input_grad[0] else None
+        return grad_weight, grad.mul_(weight), None
 
 
 def masks(model: nn.Module) -> dict[str, Tensor]:
@@ -157,6 +176,10 @@ def initial_weight(initial: Mapping[str, Tensor], name: str, like: Tensor) -> Te
             "copy.deepcopy(model.state_dict())."
         )
     return initial[key].to(like)
+
+
+def _kept(margins: Tensor) -> Tensor:
+    return margins.sign().relu_()  # Comparing and casting isn't vectorised on the CPU.
 
 
 def _growth(kept: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ from bidroute.supermask.masking import (
     put_mask,
 )
 
+_PLACES = torch.arange(8, dtype=torch.uint8, device="cpu")
+
 
 def save(model: nn.Module, path: str | Path, *, weights: bool = True) -> None:
     """Write the masks of `model` and its state, with shared weights once.
@@ -62,9 +64,9 @@ def load(model: nn.Module, path: str | Path) -> nn.Module:
 
 def _pack(mask: Tensor) -> Tensor:
     bits = F.pad(mask.flatten().cpu(), (0, -mask.numel() % 8)).view(-1, 8)
-    return (bits.byte() << torch.arange(8, dtype=torch.uint8)).sum(1, dtype=torch.uint8)
+    return (bits.byte() << _PLACES).sum(1, dtype=torch.uint8)
 
 
 def _unpack(packed: Tensor, like: Tensor) -> Tensor:
-    bits = (packed[:, None] >> torch.arange(8, dtype=torch.uint8)) & 1
+    bits = (packed[:, None] >> _PLACES) & 1
     return bits.flatten()[: like.numel()].view(like.shape).to(like.device, torch.bool)

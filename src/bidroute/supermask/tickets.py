@@ -107,10 +107,11 @@ def prune_iteratively(
 
 
 def _start(kept: str, i: Tensor, mask: Tensor, generator: torch.Generator) -> Tensor:
+    draw: dict[str, Any] = {"generator": generator, "device": "cpu"}
     if kept == "redraw":
-        return i.take(torch.randint(i.numel(), i.shape, generator=generator))
+        return i.take(torch.randint(i.numel(), i.shape, **draw))
     if kept == "reshuffle":
-        return i.masked_scatter(mask, i[mask][torch.randperm(int(mask.sum()), generator=generator)])
+        return i.masked_scatter(mask, i[mask][torch.randperm(int(mask.sum()), **draw)])
     if kept == "constant":
-        return i.std(correction=0) * (2 * torch.randint(2, i.shape, generator=generator) - 1)
+        return i.std(correction=0) * (2 * torch.randint(2, i.shape, **draw) - 1)
     return i
