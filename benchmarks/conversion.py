@@ -4,7 +4,8 @@ python benchmarks/conversion.py --model MODEL --data DATA --unlike OTHER_DATA --
 """
 
 import copy
-import json
+import inspect
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from jsonargparse import auto_cli
@@ -20,17 +21,22 @@ from timing import hardware, interleaved, table
 from torch import Tensor, nn
 
 import bidroute
+import bidroute.hf
 from bidroute import BiddingRouter, Routing
+from bidroute.conversion.replacing import replace_layers
 from bidroute.conversion.surgery import ConvertedLayer, Handover
-from bidroute.conversion.tuning import tune
-from bidroute.kernels import private
+from bidroute.conversion.tuning import Tuner
+from bidroute.distillation import distance
+from bidroute.kernels import private, use_triton
 from bidroute.routers.base import highest
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import pretrained_tasks
 from convert_pretrained import picture
-from hardware import autocast
+from hardware import DEVICE, autocast
 from pretrained_tasks import Batch, Task
+
+TUNE_LR = inspect.signature(bidroute.convert).parameters["tune_lr"].default
 
 
 @contextmanager
@@ -39,7 +45,9 @@ def fixed_share(model: nn.Module, budget: float, static: bool) -> Iterator[None]
 
     def route(router: BiddingRouter, _: object, routing: Routing) -> Routing:
         rank = torch.arange(router.num_experts, 0, -1.0).to(routing.bids).expand_as(routing.bids)
-        won = highest(rank if static else routing.bids, round(budget * router.num_experts))
+        won = highest(
+            rank if static else routing.bids, math.ceil(budget * router.num_experts - 1e-6)
+        )
         return Routing(routing.bids, won, won.float())
 
     with ExitStack() as stack:
@@ -67,7 +75,7 @@ def on_our_kernels(stock: nn.Module, converted: nn.Module) -> nn.Module:
 
 @torch.inference_mode()
 def speeds(task: Task, models: dict[str, nn.Module], test: list[Batch]) -> list[dict[str, Any]]:
-    """Float32 milliseconds of each model on held-out inputs."""
+    """Milliseconds of each model on held-out inputs."""
 
     def first(batch: Batch) -> Batch:
         length = int(batch["attention_mask"][0].sum()) if "attention_mask" in batch else None
@@ -95,74 +103,94 @@ def speeds(task: Task, models: dict[str, nn.Module], test: list[Batch]) -> list[
     return rows
 
 
+def pruned(
+    task: Task, fitting: list[Batch], budget: float, steps: int, tune_steps: int
+) -> nn.Module:
+    """Static pruning's model: units in order of importance, trained as long as `convert` trains."""
+    model = copy.deepcopy(task.model).requires_grad_(False)
+    run = torch.no_grad()(partial(task.forward, model))
+    splits = replace_layers(model, run, fitting[:16], None, 24, 1, "attention_mask", ExitStack())
+    total = steps + tune_steps
+    first = min(total // 3, steps)
+    tuner = Tuner(splits, first, steps, TUNE_LR)
+    with fixed_share(model, budget, static=True):
+        for step, batch in zip(range(first, total), cycle(fitting), strict=False):
+            parameters = [p.requires_grad_() for p in tuner.prepare(step)]
+            with torch.no_grad():
+                expected = task.forward(task.model, batch)
+            loss = distance(task.loss, model, partial(task.forward, model, batch), expected)
+            grads = dict(zip(parameters, torch.autograd.grad(loss, parameters), strict=True))
+            tuner.update(step, grads, min(1, 2 - 2 * step / total))
+    return model
+
+
 def main(
     model: str,
     data: str,
     unlike: str,
     budgets: list[float],
     steps: int = 200,
-    tune_steps: int = 200,
+    tune_steps: int = 0,
     test_samples: int = 1000,
+    parts: tuple[Literal["quality", "speed"], ...] = ("quality", "speed"),
     out: Path = Path("runs/conversion"),
 ) -> None:
     """Convert for the first of `budgets`, and measure at each.
 
     Args:
         unlike: Data of another kind, on which accuracy is agreement with the stock model.
+        parts: What to measure. Speed takes the model that quality left in `out`.
     """
     torch.manual_seed(0)
     task, target = pretrained_tasks.load(model, data), budgets[0]
-    fitting, _ = task.read(data, "train", 2048 if task.tokenizer is None else 8192)
-    sets = {"held out": task.read(data, "test", test_samples)}
-    sets["unlike"] = task.read(unlike, "test", test_samples // 5)
-    originals = {name: task.outputs(task.model, batches) for name, (batches, _) in sets.items()}
-    rows = [
-        {
-            "model": "stock",
-            **{n: f"{task.quality(o, o, sets[n][1]):.4g}" for n, o in originals.items()},
-        }
-    ]
+    test, labels = task.read(data, "test", test_samples)
+    print(f"{hardware()}. Quality is {task.measure}.")
 
-    def measure(title: str, names: tuple[str, ...] = ("held out",)) -> None:
-        rows.append({"model": title})
-        for name in names:
-            with bidroute.track(converted) as usage:
-                outputs = task.outputs(converted, sets[name][0])
-            rows[-1][name] = f"{task.quality(outputs, originals[name], sets[name][1]):.4g}"
-            rows[-1][f"{name}, compute"] = usage.compute
-        print(rows[-1], flush=True)
+    def measure(title: str, model: nn.Module, batches: list[Batch], original: Tensor) -> None:
+        with bidroute.track(model) as usage:
+            outputs = task.outputs(model, batches)
+        truth = labels if batches is test else None
+        stock, ours = (task.quality(each, original, truth) for each in (original, outputs))
+        flops = f"{usage.flops / 1e9:.1f} of {usage.dense_flops / 1e9:.1f} GFLOPs, routers included"
+        print(
+            f"{title}: {ours:.4g} (stock {stock:.4g}) at compute {usage.compute:.3f}; {flops}",
+            flush=True,
+        )
 
-    options = {"target_compute": target, "forward": task.forward}
-    options["loss"] = "mse" if task.measure == "cosine" else "kl"
-    start = time.perf_counter()
-    with autocast():
-        converted = bidroute.convert(copy.deepcopy(task.model), fitting, steps=steps, **options)
-    seconds = time.perf_counter() - start
-    measure(f"bids at {target}", ("held out",) if tune_steps else tuple(sets))
-    for title, static in ("static pruning", True), ("top-k", False):
-        with fixed_share(converted, target, static):
-            measure(f"{title} at {target}")
-    if tune_steps:  # As convert(tune_steps=...) does. The baselines must not get tuned experts.
-        layers = [m for m in converted.modules() if isinstance(m, ConvertedLayer)]
-        start = time.perf_counter()
+    if "quality" in parts:
+        fitting, start = task.fitting(data), time.perf_counter()
+        options = {"steps": steps, "tune_steps": tune_steps, "loss": task.loss}
         with autocast():
-            tune(converted, task.model, layers, fitting[::-1], steps=tune_steps, lr=1e-4, **options)
-        seconds += time.perf_counter() - start
-        measure(f"bids and tuning at {target}", tuple(sets))
-    for budget in budgets[1:]:
-        bidroute.set_compute(converted, budget)
-        measure(f"turned to {budget}")
-
-    bidroute.set_compute(converted, target)
-    converted.save_pretrained(out / "model")
-    test = sets["held out"][0]
-    picture(task, converted, test[0]).savefig(out / "items.png")
-    rivals = {"stock": task.model, "same kernels": on_our_kernels(task.model, converted)}
-    times = speeds(task, rivals | {"ours": converted}, test)
-    print(f"{hardware()}. Converted in {seconds:.0f} s. Quality is {task.measure}.")
-    print(f"\n{table(rows)}\n\n{table(times)}")
-    results = {"hardware": hardware(), "seconds": seconds, "quality": rows, "ms": times}
-    (out / "metrics.json").write_text(json.dumps(results, indent=1))
+            converted = bidroute.convert(
+                copy.deepcopy(task.model),
+                fitting,
+                target_compute=target,
+                forward=task.forward,
+                **options,
+            )
+        print(f"Converted in {time.perf_counter() - start:.0f} s")
+        converted.save_pretrained(out / "model")
+        picture(task, converted, test[0]).savefig(out / "items.png")
+        held_out = test, task.outputs(task.model, test)
+        for budget in budgets[::-1]:
+            bidroute.set_compute(converted, budget)
+            measure(f"bids at {budget}", converted, *held_out)
+        others, _ = task.read(unlike, "test", max(test_samples // 5, 16))
+        measure("unlike data", converted, others, task.outputs(task.model, others))
+        with fixed_share(converted, target, static=False):
+            measure("top-k", converted, *held_out)
+        with autocast():
+            static = pruned(task, fitting, target, steps, tune_steps)
+        with fixed_share(static, target, static=True):
+            measure("static pruning", static, *held_out)
+    if "speed" in parts:
+        converted = bidroute.hf.from_pretrained(out / "model").to(DEVICE)
+        if DEVICE.type == "cuda":  # bfloat16, the Triton kernels, and batches 16 times as large
+            use_triton()
+            task.model, converted = task.model.bfloat16(), converted.bfloat16()
+            test = [{k: torch.cat([v] * 16) for k, v in batch.items()} for batch in test[:8]]
+        rivals = {"stock": task.model, "same kernels": on_our_kernels(task.model, converted)}
+        print(table(speeds(task, rivals | {"ours": converted}, test)))
 
 
 if __name__ == "__main__":

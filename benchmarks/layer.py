@@ -22,6 +22,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 
 import bidroute
 from bidroute import BiddingRouter, FeedForwardExperts, MixtureOfExperts, TopKRouter
+from bidroute.kernels import use_triton
 
 
 class Shape(NamedTuple):
@@ -48,6 +49,16 @@ SHAPES = [
     Shape("fine", 256, 128, 64, 4, 16384),
     Shape("coarse", 512, 1024, 8, 2, 2048),
     Shape("coarse", 512, 1024, 8, 2, 2048, skewed=True),
+]
+GPU_SHAPES = [
+    Shape("few", 2048, 768, 128, 8, 1),
+    Shape("few", 2048, 768, 128, 8, 64),
+    Shape("fine", 2048, 768, 128, 8, 16384),
+    Shape("fine", 2048, 768, 128, 8, 16384, skewed=True),
+    Shape("fine", 1536, 256, 128, 8, 16384),
+    Shape("fine", 768, 128, 24, 6, 16384),
+    Shape("fine", 1000, 360, 60, 4, 5000),
+    Shape("coarse", 4096, 14336, 8, 2, 8192),
 ]
 # batched_mm copies an expert's weights for every winner. Past this it only fills the memory.
 BATCHED_BYTES = 2e8
@@ -134,10 +145,10 @@ def measure(
 ) -> list[dict[str, Any]]:
     torch.manual_seed(0)
     # A direction that all tokens share makes some experts several times as popular as others.
-    lean = 0.7 * torch.randn(shape.dim) * shape.skewed
+    lean = 0.7 * torch.randn(shape.dim, device=device) * shape.skewed
 
     def draw(tokens: int = shape.tokens) -> Tensor:
-        return (torch.randn(1, tokens, shape.dim) + lean).to(device, dtype)
+        return (torch.randn(1, tokens, shape.dim, device=device) + lean).to(dtype)
 
     modules, rows = rivals(shape, draw, compiled), []
     for train in [False, True] if shape.kind != "few" or shape.tokens >= 32 else [False]:
@@ -181,6 +192,7 @@ def main(
     compiled: bool = True,
     seconds: float = 1.5,
     device: str = "cuda" if torch.cuda.is_available() else "cpu",
+    triton: bool = True,
     out: Path = Path("runs/layer.json"),
 ) -> None:
     """Time the layer.
@@ -189,9 +201,13 @@ def main(
         only: Run just the cases whose printed name has this in it, such as fine or bfloat16.
         compiled: Whether to time the peer under torch.compile too, which needs a C++ compiler.
         seconds: The least time to spend on each row.
+        triton: Whether to use the Triton kernels, on a GPU.
     """
-    rows = []
-    for dtype, shape in product([torch.float32, torch.bfloat16], SHAPES):
+    rows, cases = [], product([torch.float32, torch.bfloat16], SHAPES)
+    if torch.device(device).type == "cuda":
+        cases = product([torch.bfloat16], GPU_SHAPES)
+        use_triton(triton)
+    for dtype, shape in cases:
         if only in f"{shape} {dtype}":
             print(shape, dtype, flush=True)
             rows += measure(shape, dtype, torch.device(device), compiled, seconds)

@@ -83,19 +83,17 @@ def main(
     """
     torch.manual_seed(0)
     task = pretrained_tasks.load(model, data)
-    fitting, _ = task.read(data, "train", 2048 if task.tokenizer is None else 8192)
     test, labels = task.read(data, "test", test_samples)
     original = task.outputs(task.model, test)
 
-    loss = "mse" if task.measure == "cosine" else "kl"
     with autocast():
         converted = bidroute.convert(
             copy.deepcopy(task.model),
-            fitting,
+            task.fitting(data),
             target_compute=target_compute,
             steps=steps,
             tune_steps=tune_steps,
-            loss=loss,
+            loss=task.loss,
             forward=task.forward,
         )
     converted.save_pretrained(out / "model")

@@ -25,6 +25,13 @@ class Task:
     read: Source  # (data, "train" or "test", samples) gives batches, and labels if there are any
     tokenizer: Any = None
 
+    @property
+    def loss(self) -> str:
+        return "mse" if self.measure == "cosine" else "kl"
+
+    def fitting(self, data: str) -> list[Batch]:
+        return self.read(data, "train", 2048 if self.tokenizer is None else 16384)[0]
+
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
         """Logits, or for embeddings the mean over real tokens."""
         output = model(**batch)
@@ -102,9 +109,8 @@ def image_task(name: str, data: str) -> Task:
         images, labels = (t[:samples] for t in getattr(load_images(source), split))
         pixels = (images.to(DEVICE) / 127.5 - 1).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)
         pixels = F.interpolate(pixels, model.config.image_size, mode="bilinear")
-        return [
-            {"pixel_values": part} for part in pixels.split(8)
-        ], labels if source == data else None
+        batches = [{"pixel_values": part} for part in pixels.split(4 if split == "train" else 8)]
+        return batches, labels if source == data else None
 
     task, model.classifier = Task(model, "accuracy", read), nn.Identity()
     batches, labels = read(data, "validation", 600)

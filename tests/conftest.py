@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,26 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where tests make their tensors, such as cuda")
+    parser.addoption("--triton", action="store_true", help="run every test with use_triton()")
+
+
+def pytest_configure(config):
+    if config.getoption("--device") == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_on_the_device(request):
+    from bidroute.kernels import use_triton  # Not before TRITON_INTERPRET is set.
+
     torch.manual_seed(0)
+    use_triton(request.config.getoption("--triton"))
+    device = request.config.getoption("--device")
+    stays = device == "cpu" or request.node.get_closest_marker("own_device")
+    with nullcontext() if stays else torch.device(device):
+        yield
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from torch import nn
 
+pytestmark = pytest.mark.own_device
 ROOT = Path(__file__).parents[1]
 PAGES = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)

@@ -35,12 +35,14 @@ def error_at(model, budget, x):
     return (model(x) - dense).square().mean()
 
 
+@pytest.mark.parametrize("straight_through", [False, True])
 @pytest.mark.parametrize("costs", [(1, 1, 1, 1), (1, 2, 3, 4)])
-def test_fitted_bids_find_the_items_that_need_each_expert(costs):
+def test_fitted_bids_find_the_items_that_need_each_expert(costs, straight_through):
     layer, x = specialists(range(4), costs=costs), torch.randn(8192, DIM)
     calibrate(layer, batches())
     unfitted = error_at(layer, 0.35, x)
-    assert fit_bids(layer, batches(), target_compute=0.35, steps=100) is layer
+    options = {"target_compute": 0.35, "steps": 100, "straight_through": straight_through}
+    assert fit_bids(layer, batches(), **options) is layer
     for budget in 0.35, 0.05:
         with track(layer) as usage:
             layer(x)

@@ -52,7 +52,7 @@ class LagrangianComputeController:
         balance_weight: The weight of each layer's load-balance loss in the penalty.
         process_group: The ranks that share one price. By default, all.
 
-    Example:
+    Examples:
         >>> from bidroute import BiddingRouter, FeedForwardExperts, MixtureOfExperts
         >>> model = MixtureOfExperts(FeedForwardExperts(16, 8, 8), BiddingRouter(16, 8))
         >>> optimizer = torch.optim.AdamW(model.parameters())
@@ -88,7 +88,8 @@ class LagrangianComputeController:
         if lambda_compute is not None:
             self.lambda_compute = lambda_compute
 
-        self._steps: Tensor | int = 0
+        # What one step leaves for the next changes in place, so that a CUDA graph can replay it.
+        self._steps = torch.zeros((), dtype=torch.int64, device=market.device)
         self._compute = torch.zeros((), device=market.device)
         self._correction = torch.zeros((), device=market.device)
         self._penalties, self._claimed = 0, False
@@ -125,7 +126,7 @@ class LagrangianComputeController:
         """Return the penalty of the passes since the last call: a scalar, a mean over items."""
         self._check_attached()
         self._penalties += 1
-        self._claimed |= any(stake.terms.items for stake in self._stakes)
+        self._claimed |= any(stake.terms.waiting for stake in self._stakes)
         # A parameter's version counts the optimizer's updates to it.
         routers = (layer.router for layer in self._market.layers.values())
         self._versions.add(next((p._version for r in routers for p in r.parameters()), 0))
@@ -141,14 +142,18 @@ class LagrangianComputeController:
         ledger, device = self._ledger, self._market.device
         if not ledger.demand.calls:
             ledger.warn(_NO_PASS)
-        elif not self._claimed and any(s.balance_weight and s.terms.items for s in self._stakes):
+        elif not self._claimed and any(s.balance_weight and s.terms.waiting for s in self._stakes):
             ledger.warn(_NO_PENALTY)
 
         demand = ledger.demand
-        counts = [t.to(device) for t in (demand.counts, *(s.counts for s in self._stakes))]
+        demand.counts, self._steps, self._compute, self._correction = (
+            t.to(device) for t in (demand.counts, self._steps, self._compute, self._correction)
+        )
+        counts = [demand.counts, *(stake.counts.to(device) for stake in self._stakes)]
         summed = sum_over_ranks(torch.cat(counts), self.process_group)
-        demand.counts, *loads = summed.split([len(t) for t in counts])
-        self._compute = demand.compute.where(~demand.empty, self._compute.to(device))
+        total, *loads = summed.split([len(t) for t in counts])
+        demand.counts.copy_(total)
+        self._compute.copy_(demand.compute.where(~demand.empty, self._compute))
         if self._target is not None and self.lambda_lr and self._market.rates:
             self._steer(demand, self._target)
         for stake, load in zip(self._stakes, loads, strict=True):
@@ -158,7 +163,7 @@ class LagrangianComputeController:
                 (router.calibrated > 0) & ~demand.empty.to(router.dial.device), -1
             )
 
-        self._steps = self._steps + ~demand.empty
+        self._steps += ~demand.empty
         self._penalties, self._claimed = 0, False
         self._versions.clear()
         ledger.clear()
@@ -191,11 +196,11 @@ class LagrangianComputeController:
         self.target_compute = state["target_compute"]
         if state["lambda_compute"] != self.lambda_compute:  # Else the model brought it, exactly.
             self.lambda_compute = state["lambda_compute"]
-        self._steps = state["steps"]
-        self._compute = self._compute.new_tensor(state["compute"])
-        self._correction = self._correction.new_tensor(state["correction"])
+        self._steps.fill_(state["steps"])
+        self._compute.fill_(state["compute"])
+        self._correction.fill_(state["correction"])
         for stake, loads in zip(self._stakes, state["loads"].split(sizes), strict=True):
-            stake.loads = loads.to(stake.loads, copy=True)
+            stake.loads.copy_(loads)
 
     def _steer(self, demand: Demand, target: float) -> None:
         price = self._market.price
@@ -206,8 +211,7 @@ class LagrangianComputeController:
         # The price trails bids that drift, so aim off by the error that has built up.
         room = min(target, 1 - target) / 4
         error = (target - demand.compute) * settled
-        correction = self._correction.to(price.device) + self.lambda_lr / 3 * error
-        self._correction = correction.clamp(-room, room)
+        self._correction.add_(self.lambda_lr / 3 * error).clamp_(-room, room)
         goal = demand.log_price(target + self._correction)
         moved = price.log().lerp(goal, self.lambda_lr).where(settled, goal).exp()
         self._market.price = moved.where(~demand.empty, price)
@@ -230,13 +234,12 @@ class _Ledger:
     """What the layers of one controller have gathered since its last step."""
 
     def __init__(self, market: Market) -> None:
-        self.market = market
+        self.market, self.demand = market, Demand(market)
         self.terms: list[Terms] = []
         self._warned: set[str] = set()
-        self.clear()
 
     def clear(self) -> None:
-        self.demand = Demand(self.market)
+        self.demand.clear()
         for terms in self.terms:
             terms.clear()
 
@@ -275,7 +278,7 @@ class _Stake:
         bids, router = routing.bids, self.layer.router
         term = bids.new_zeros(())
         if self.balance_weight:
-            term = self.balance_weight * balance_term(bids, self.loads.to(bids.device))
+            term = self.balance_weight * balance_term(bids, self.loads.to(bids.device, copy=True))
         if self.compute_weight and isinstance(router, PricedRouter):
             term = term + self.compute_weight * compute_term(router, bids)
         return term
@@ -283,9 +286,9 @@ class _Stake:
     def record(self, decision: Decision, term: Tensor) -> None:
         if self.terms:
             self.ledger.sweep()
-        self.terms.add(decision.routing, term)
-        loads = self.ledger.demand.add(self.layer, decision.routing, decision.samples)
-        self.counts = self.counts.to(loads.device) + loads
+        self.terms.add(decision, term)
+        loads = self.ledger.demand.add(self.layer, decision)
+        self.counts = self.counts.to(loads.device).add_(loads)
 
     def term_gradient(self) -> Tensor | None:
         return self.terms.gradient
@@ -294,8 +297,9 @@ class _Stake:
         router, costs = self.layer.router, self.layer.costs
         counts = counts.to(costs)
         ran = counts.sum() > 0
-        self.loads = (counts / counts.mean()).where(ran, self.loads.to(costs))
-        self.counts = torch.zeros_like(costs, dtype=torch.int64)
+        self.loads = self.loads.to(costs)
+        self.loads.copy_((counts / counts.mean()).where(ran, self.loads))
+        self.counts.zero_()
         if self.balanced and isinstance(router, Router):
             # A dear expert with its share of the FLOPs isn't starving, however few its items.
             spent = counts * costs

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +15,24 @@ from bidroute.batches import Forward, call, endless
 from bidroute.calibration import CALIBRATION_BATCHES, calibrate, priced_market, set_compute
 from bidroute.distillation import DISTANCES, distance
 from bidroute.market import Demand, Market
-from bidroute.mixture import MixtureOfExperts
-from bidroute.probing import training_only
+from bidroute.probing import evaluating, frozen
 from bidroute.progress import progress
-from bidroute.routers import BiddingRouter, Routing
-from bidroute.taps import Decision
+from bidroute.routers import BiddingRouter
+from bidroute.students import Student, masks, teach
+
+Loss: TypeAlias = str | Callable[[Any, Any], Tensor]
 
 _FIRST_BUDGET = 0.9
+# The share of the steps after which the straight-through gradient joins in.
+_STRAIGHT_FROM = 0.4
+
+
+class Companion(Protocol):
+    """Trains other parameters on the same loss as the bids."""
+
+    def prepare(self, step: int) -> list[Tensor]: ...
+
+    def update(self, step: int, grads: dict[Tensor, Tensor], pace: float) -> None: ...
 
 
 def fit_bids(
@@ -30,10 +41,11 @@ def fit_bids(
     *,
     target_compute: float,
     steps: int = 300,
-    loss: str | Callable[[Any, Any], Tensor] = "auto",
+    loss: Loss = "auto",
     forward: Forward = call,
     lr: float = 1e-2,
     noise: float = 0.3,
+    straight_through: bool = False,
 ) -> nn.Module:
     """Fit the value bids in `model`, calibrate it and set its dial. Returns `model`.
 
@@ -53,9 +65,11 @@ def fit_bids(
         lr: The bidders' peak learning rate.
         noise: The deviation of the noise on log-bids while fitting. More tries more sets of
             winners, which suits a few large experts.
+        straight_through: Whether the later steps also follow the loss's gradient through the
+            auction. That suits many small experts, and `convert` does it.
 
-    Example:
-        >>> from bidroute import FeedForwardExperts, track
+    Examples:
+        >>> from bidroute import FeedForwardExperts, MixtureOfExperts, track
         >>> router = BiddingRouter(16, 8, bids="value")
         >>> model = MixtureOfExperts(FeedForwardExperts(16, 8, 8), router)
         >>> model = fit_bids(model, torch.randn(20, 256, 16).unbind(), target_compute=0.3, steps=20)
@@ -64,22 +78,33 @@ def fit_bids(
         >>> round(usage.compute, 1)
         0.3
     """
+    options: dict[str, Any] = {"lr": lr, "noise": noise, "straight_through": straight_through}
+    fit(model, batches, target_compute, steps, loss, forward, **options)
+    return model
+
+
+def fit(
+    model: nn.Module,
+    batches: Iterable[Any],
+    target_compute: float,
+    steps: int,
+    loss: Loss,
+    forward: Forward,
+    *,
+    lr: float = 1e-2,
+    noise: float = 0.3,
+    straight_through: bool = True,
+    teacher: nn.Module | None = None,
+    companion: Companion | None = None,
+) -> None:
+    """`fit_bids`, with another `teacher` than the model itself, and a `companion`."""
     market = priced_market(model)
     target = market.check_budget("target_compute", target_compute)
     stream = islice(endless(batches), checks.whole("steps", steps, 2))
     if not callable(loss):
         checks.choice("loss", loss, DISTANCES)
-    noise = checks.number("noise", noise)
-    students = [
-        _Student(layer, layer.router, noise)
-        for layer in market.layers.values()
-        if isinstance(layer.router, BiddingRouter) and layer.router.bids == "value"
-    ]
-    if not students:
-        raise ValueError(
-            'No layer has value bids. Build its router with BiddingRouter(..., bids="value"), or '
-            "train softmax bids with a LagrangianComputeController."
-        )
+    students = _students(market, checks.number("noise", noise))
+    rates = {student: market.rates.get(student.router, 0) for student in students}
     parameters = [p for student in students for p in student.bidder.parameters()]
     optimizer = torch.optim.Adam(parameters, checks.number("lr", lr))
     recent: deque[Any] = deque(maxlen=CALIBRATION_BATCHES)
@@ -88,17 +113,27 @@ def fit_bids(
         if callable(loss):
             return loss(forward(model, batch), batch)
         with torch.no_grad():
-            teacher = forward(model, batch)
-        return distance(loss, model, lambda: forward(model, batch), teacher)
+            expected = forward(model if teacher is None else teacher, batch)
+        return distance(loss, model, lambda: forward(model, batch), expected)
 
     with _restored_on_error(market):
         with _auditioning(model, students):
             for step, batch in enumerate(progress(stream, steps, "fitting bids")):
-                optimizer.param_groups[0]["lr"] = lr * min(1, (step + 1) / 10, 2 - 2 * step / steps)
-                demand = _learn(market, students, measure_loss(batch))
+                pace = min(1, (step + 1) / 10, 2 - 2 * step / steps)
+                others = [p.requires_grad_() for p in companion.prepare(step)] if companion else []
+                grads = _gradients(measure_loss(batch), others, students)
+                straight = straight_through and step >= _STRAIGHT_FROM * steps
+                teach(students, grads[len(others) :], rates, straight)
+                optimizer.param_groups[0]["lr"] = lr * pace
                 nn.utils.clip_grad_norm_(parameters, 1.0)
                 optimizer.step()
                 optimizer.zero_grad()
+                if companion:
+                    companion.update(step, dict(zip(others, grads, strict=False)), pace)
+
+                demand = Demand(market)
+                for student in students:
+                    student.settle(demand)
                 budget = target + max(_FIRST_BUDGET - target, 0) * max(1 - 3 * step / steps, 0)
                 market.price = demand.log_price(budget).exp()
                 if all(batch is not seen for seen in recent):
@@ -112,79 +147,37 @@ def fit_bids(
             student.hand_over()
         calibrate(model, recent, forward=forward)
         set_compute(model, target)
-    return model
 
 
-class _Student:
-    """Stands in for a router. It trains a float32 copy, on standardised features."""
-
-    def __init__(self, layer: MixtureOfExperts, router: BiddingRouter, noise: float) -> None:
-        self.layer, self.router, self.noise = layer, router, noise
-        self.bidder = copy.deepcopy(router).float().requires_grad_()
-        self.bidder.reset_parameters()
-        self.moments: tuple[Tensor, Tensor] | None = None
-        self.calls: list[tuple[Tensor, Routing]] = []
-        self.samples = torch.empty(0)
-
-    def note(self, decision: Decision) -> None:
-        self.samples = decision.samples
-
-    def route(self, _: nn.Module, args: tuple[Tensor], usual: Routing) -> Routing:
-        """Run every expert, behind a 0/1 mask whose gradient says what each is worth."""
-        everyone, scale = torch.ones_like(usual.won), self.router.scale
-        x = args[0].detach().float()
-        if not torch.is_grad_enabled() or len(x) == 0:  # the teacher
-            return Routing(usual.bids, everyone, torch.full_like(usual.weights, scale))
-        if self.moments is None:
-            deviation, mean = torch.std_mean(x, 0, correction=0)
-            self.moments = mean, (deviation + deviation.mean()).where(deviation.any(), 1)
-        log_bids = self.bidder.log_values((x - self.moments[0]) / self.moments[1])
-        bids = (log_bids.detach() + self.noise * torch.randn_like(log_bids)).exp()
-        won = self.router.auction(bids)
-        mask = won.to(usual.weights.dtype).requires_grad_()
-        self.calls.append((log_bids, Routing(bids, won, mask)))
-        return Routing(bids, everyone, mask * scale)
-
-    @torch.no_grad()
-    def hand_over(self) -> None:
-        """Fold the standardisation into the first layer, and give the router the result."""
-        if self.moments is None:
-            raise ValueError("A layer with value bids saw no item. Pass batches that reach it.")
-        self.bidder.hidden_weight.div_(self.moments[1])
-        self.bidder.hidden_bias.sub_((self.bidder.hidden_weight * self.moments[0]).sum(1))
-        for theirs, ours in zip(self.router.parameters(), self.bidder.parameters(), strict=True):
-            theirs.copy_(ours)
+def _students(market: Market, noise: float) -> list[Student]:
+    students = [
+        Student(layer, layer.router, noise)
+        for layer in market.layers.values()
+        if isinstance(layer.router, BiddingRouter) and layer.router.bids == "value"
+    ]
+    if not students:
+        raise ValueError(
+            'No layer has value bids. Build its router with BiddingRouter(..., bids="value"), or '
+            "train softmax bids with a LagrangianComputeController."
+        )
+    return students
 
 
-def _learn(market: Market, students: list[_Student], loss: Tensor) -> Demand:
-    """Give the bidders gradients toward what the experts were worth, and return the demand."""
+def _gradients(loss: Tensor, others: list[Tensor], students: list[Student]) -> list[Tensor]:
+    """The loss's gradients for `others`, then for the students' masks."""
     if not isinstance(loss, Tensor) or loss.ndim or not loss.requires_grad:
         raise ValueError(
             f"The loss must be a scalar tensor that depends on the routed layers, got {loss!r}. "
             "Neither it nor the model may detach their output or switch gradients off, and this "
             "call must be outside torch.inference_mode()."
         )
-    demand, calls = Demand(market), []
-    for student in students:
-        for _, routing in student.calls:
-            demand.add(student.layer, routing, student.samples)
-        calls += student.calls
-        student.calls = []
-    masks = [routing.weights for _, routing in calls]
-    worths = [g.abs() for g in torch.autograd.grad(loss, masks, materialize_grads=True)]
-    worth = torch.cat([w.flatten().to(market.device) for w in worths])
-    if not worth.isfinite().all():
-        raise ValueError(f"The loss ({loss.item()}) or its gradient isn't finite. Check batches.")
-    if worth.any():  # With every expert on, the model is its own teacher and has nothing to learn.
-        log_bids = torch.cat([z.flatten().to(market.device) for z, _ in calls])
-        nn.functional.poisson_nll_loss(log_bids, worth / worth.mean()).backward()
-    return demand
+    return list(torch.autograd.grad(loss, [*others, *masks(students)], materialize_grads=True))
 
 
 @contextmanager
-def _auditioning(model: nn.Module, students: list[_Student]) -> Iterator[None]:
+def _auditioning(model: nn.Module, students: list[Student]) -> Iterator[None]:
     """Freeze the model, and let the students route."""
-    with training_only(model, []), ExitStack() as stack:
+    with frozen(model), evaluating(model.modules()), torch.enable_grad(), ExitStack() as stack:
         for student in students:
             stack.enter_context(student.router.register_forward_hook(student.route))
             stack.enter_context(student.layer.taps.listening(student.note))

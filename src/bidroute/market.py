@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from bidroute import checks
 from bidroute.mixture import MixtureOfExperts, routed_layers
-from bidroute.routers import PricedRouter, Router, Routing
+from bidroute.routers import PricedRouter, Router
 from bidroute.taps import Decision
 
 # Demand is binned by log(limit / price). Bins are this fine at the price and widen with distance.
@@ -110,13 +111,21 @@ class Demand:
         # The bins; then what was spent at any price, what was spent, and what all experts cost.
         self.counts = torch.zeros(_BINS + 3, dtype=torch.int64, device=market.device)
 
-    def add(self, layer: MixtureOfExperts, routing: Routing, samples: Tensor) -> Tensor:
+    def clear(self) -> None:
+        """Start afresh, in place, as a step in a CUDA graph must."""
+        self.calls = 0
+        self.counts.zero_()
+
+    def add(self, layer: MixtureOfExperts, decision: Decision) -> Tensor:
         """Count a decision, and return the experts' loads. Items with a NaN don't count."""
         self.calls += 1
-        router, bids = layer.router, routing.bids.detach()
+        router, routing = layer.router, decision.routing
+        bids = routing.bids.detach()
         self.counts = self.counts.to(self.market.device)
-        parts = self.market.parts(layer, samples).to(bids.device)
+        parts = self.market.parts(layer, decision.samples).to(bids.device)
         sound = bids.sum(-1, keepdim=True).isfinite()
+        if decision.real is not None:
+            sound &= decision.real[:, None]
         loads, items = (routing.won & sound).sum(0), sound.sum()
         fixed = spent = (loads * parts).sum()
         if isinstance(router, PricedRouter) and router in self.market.rates:
@@ -167,11 +176,7 @@ def demand_of(market: Market) -> Iterator[Demand]:
     demand = Demand(market)
     with ExitStack() as stack:
         for layer in market.layers.values():
-
-            def add(decision: Decision, layer: MixtureOfExperts = layer) -> None:
-                demand.add(layer, decision.routing, decision.samples)
-
-            stack.enter_context(layer.taps.listening(add))
+            stack.enter_context(layer.taps.listening(partial(demand.add, layer)))
         yield demand
 
 

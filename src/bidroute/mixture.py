@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor, nn
 
-from bidroute import checks
+from bidroute import checks, padding
 from bidroute.costs import CostMeter
 from bidroute.experts import ExpertList, FeedForwardExperts
 from bidroute.experts.modules import zeros_from
+from bidroute.kernels.backends import asynchronous
 from bidroute.probing import probe
 from bidroute.records import Recorded
 from bidroute.routers import PricedRouter, Router, Routing
@@ -41,7 +43,7 @@ class MixtureOfExperts(Recorded):
     Attributes:
         costs: [experts], each expert's FLOPs for one item.
 
-    Example:
+    Examples:
         >>> from bidroute import BiddingRouter, FeedForwardExperts
         >>> layer = MixtureOfExperts(FeedForwardExperts(64, 32, 8), BiddingRouter(64, 8))
         >>> layer(torch.randn(2, 10, 64)).shape
@@ -155,25 +157,23 @@ class MixtureOfExperts(Recorded):
         features = samples if route_on is x else route_on.reshape(items, route_on.shape[-1])
         if mask is None and self.bound_mask is not None:
             mask = self.bound_mask.read(shape)
-        real = None if mask is None else _real_items(mask, shape).to(x.device)
-        if real is not None:
-            samples = samples.index_select(0, real)
-            features = samples if route_on is x else features.index_select(0, real)
+        real = None if mask is None else padding.real_items(mask, shape).to(x.device)
 
-        routing = self._route(features)
+        # Any other router may mix its items, and a hook may change who won.
+        predictable = isinstance(self.router, Router) and not self.router._forward_hooks
+        unpadded = padding.blanking if predictable and asynchronous(x) else padding.skipping
+        routing: Routing = unpadded(self._route, features, real)
         weights = routing.weights
         if self.taps.wanted(self.training):
             empty = (t.new_empty(0, *t.shape[1:]) for t in (samples, features))
             weights = self.taps.report(Decision(routing, shape, real, *empty), self.training)
-        out: Tensor = self.experts(samples, routing.won, weights)
+        bound = getattr(self.router, "max_winners", None) if predictable else None
+        out: Tensor = self.experts(samples, routing.won, weights, bound)
         if self.shared is not None:
-            out = out + _run_shared(self.shared, samples, out)
+            out = out + padding.skipping(partial(_run_shared, self.shared, out), samples, real)
 
-        out = restore_padding(out, real, items)
         out = out.reshape(*shape, *out.shape[1:])
-        if return_routing:
-            return out, Routing(*(restore_padding(t, real, items) for t in routing))
-        return out
+        return (out, routing) if return_routing else out
 
     def _route(self, features: Tensor) -> Routing:
         routing = self.router(features)
@@ -239,13 +239,6 @@ def routed_layers(model: nn.Module) -> dict[str, MixtureOfExperts]:
     return layers
 
 
-def restore_padding(rows: Tensor, real: Tensor | None, items: int) -> Tensor:
-    """Spread the rows of the `real` items over all `items`, with zeros between."""
-    if real is None:
-        return rows
-    return rows.new_zeros(items, *rows.shape[1:]).index_copy_(0, real, rows)
-
-
 def _as_experts(experts: object) -> FeedForwardExperts | ExpertList:
     if isinstance(experts, FeedForwardExperts):
         return experts
@@ -267,21 +260,9 @@ def _checked_costs(costs: Sequence[float] | Tensor, num_experts: int) -> list[fl
     return [checks.number(f"costs[{index}]", cost) for index, cost in enumerate(values)]
 
 
-def _real_items(mask: Tensor, shape: torch.Size) -> Tensor:
-    if not isinstance(mask, Tensor) or mask.shape != shape:
-        got = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
-        raise ValueError(f"mask must have one entry an item, shape {list(shape)}, got {got}")
-    if mask.is_floating_point() and not torch.compiler.is_compiling() and (mask < 0).any():
-        raise ValueError(
-            "mask must be 1 for real items and 0 for padding, got negative entries. For an "
-            "additive attention mask, pass mask == 0."
-        )
-    return mask.flatten().nonzero().squeeze(1)
-
-
-def _run_shared(shared: nn.Module, samples: Tensor, like: Tensor) -> Tensor:
+def _run_shared(shared: nn.Module, like: Tensor, samples: Tensor) -> Tensor:
     if not torch.compiler.is_compiling() and len(samples) == 0:
-        return zeros_from(shared.parameters(), like.shape, like.dtype, like.device)
+        return zeros_from(shared.parameters(), (0, *like.shape[1:]), like.dtype, like.device)
     out: Tensor = shared(samples)
     if out.shape[1:] != like.shape[1:]:
         raise ValueError(

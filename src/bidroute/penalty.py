@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bidroute.routers import PricedRouter, Routing
+from bidroute.routers import PricedRouter
+from bidroute.taps import Decision
 
 # How sharply the smoothed winner turns from 0 to 1, per unit of log(limit / price).
 _SHARPNESS = 4.0
@@ -45,7 +46,8 @@ class Terms:
         self.clear()
 
     def clear(self) -> None:
-        self.items = 0
+        self.waiting = False  # whether any item has come
+        self._items: Tensor | int = 0
         self.lapsed = 0
         self._settled: Tensor | float = 0.0
         self._pending: list[tuple[_Pending, weakref.ref[Callable[[Tensor], None]]]] = []
@@ -53,9 +55,11 @@ class Terms:
     def __bool__(self) -> bool:
         return bool(self._pending)
 
-    def add(self, routing: Routing, term: Tensor) -> None:
+    def add(self, decision: Decision, term: Tensor) -> None:
+        routing, real = decision.routing, decision.real
         self.gradient = None
-        self.items += len(routing.won)
+        self.waiting |= len(routing.won) > 0
+        self._items = self._items + (len(routing.won) if real is None else real.sum())
         if not (term.requires_grad and routing.weights.requires_grad):
             self._settled = self._settled + term.detach()
             return
@@ -89,6 +93,7 @@ class Terms:
         total = relay + (total.to(device) if isinstance(total, Tensor) else total)
         if total.requires_grad:
             total.register_hook(lambda gradient: setattr(self, "gradient", gradient))
-        mean = total / max(self.items, 1)
+        items = self._items
+        mean = total / (items.to(device).clamp(min=1) if isinstance(items, Tensor) else items or 1)
         self.clear()
         return mean

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 
 @contextmanager
@@ -22,14 +21,12 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 @contextmanager
-def training_only(model: nn.Module, parameters: Iterable[nn.Parameter]) -> Iterator[None]:
-    """Run `model` in eval mode, with gradients for these of its parameters and no others."""
-    wanted, flags = set(parameters), {p: p.requires_grad for p in model.parameters()}
+def frozen(model: nn.Module) -> Iterator[None]:
+    """Switch off the gradients of `model`'s parameters, then give each the flag that it had."""
+    flags = {p: p.requires_grad for p in model.parameters()}
     try:
-        for parameter in flags:
-            parameter.requires_grad_(parameter in wanted)
-        with evaluating(model.modules()), torch.enable_grad():
-            yield
+        model.requires_grad_(False)
+        yield
     finally:
         for parameter, flag in flags.items():
             parameter.requires_grad_(flag)
@@ -37,6 +34,8 @@ def training_only(model: nn.Module, parameters: Iterable[nn.Parameter]) -> Itera
 
 def probe(module: nn.Module, x: Tensor) -> tuple[Tensor, int]:
     """Return `module(x)` and its FLOPs. Random state and batch-norm statistics stay as they are."""
+    from torch.utils.flop_counter import FlopCounterMode  # It imports Triton, which is slow.
+
     like = next(module.parameters(), x)
     floating = x.is_floating_point() and like.is_floating_point()
     devices = [] if like.is_cpu or like.is_meta else [like.device]

@@ -21,14 +21,14 @@ from bidroute.routers import Routing
 class Decision(NamedTuple):
     """One call of a layer."""
 
-    routing: Routing  # for the real items only
+    routing: Routing  # zeros for padding
     shape: Sequence[int]  # the leading dimensions, which count the items
-    real: Tensor | None  # the flat indices of the real items, if there was a mask
+    real: Tensor | None  # [items], false for padding, if there was a mask
     samples: Tensor  # an empty batch of what the experts got
     features: Tensor  # an empty batch of what the router got
 
 
-Listener = Callable[[Decision], None]
+Listener = Callable[[Decision], object]
 
 
 class Trainer(Protocol):

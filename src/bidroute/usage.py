@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bidroute.costs import router_flops
-from bidroute.mixture import MixtureOfExperts, restore_padding, routed_layers
+from bidroute.mixture import MixtureOfExperts, routed_layers
 from bidroute.taps import Decision
 
 
@@ -101,10 +101,8 @@ class LayerUsage(_Totals):
 
     def _record(self, decision: Decision) -> None:
         won, shape = decision.routing.won, tuple(decision.shape) or (1,)
-        won, real = (
-            restore_padding(t, decision.real, math.prod(shape)).view(*shape, *t.shape[1:])
-            for t in (won, won.new_ones(len(won)))
-        )
+        real = won.new_ones(len(won)) if decision.real is None else decision.real.clone()
+        won, real = won.reshape(*shape, won.shape[1]), real.view(shape)
         self._calls.append(_Call(won, real, decision.samples, decision.features))
 
     def _flops(self) -> list[_Flops]:
@@ -112,7 +110,10 @@ class LayerUsage(_Totals):
         for won, real, samples, features in self._calls[len(self._billed) :]:
             example = samples.new_zeros((1,) * real.ndim + samples.shape[1:])
             bill = self._layer.meter.bill(example, real.ndim)
-            costs, ones = torch.tensor(bill.experts, dtype=torch.float64), real.cpu().double()
+            costs, ones = (
+                torch.tensor(bill.experts, dtype=torch.float64, device="cpu"),
+                real.cpu().double(),
+            )
             router = router_flops(self._layer.router, features) + bill.pool
             experts = (won.cpu() * costs).sum(-1)
             self._billed.append(
@@ -165,7 +166,7 @@ class Usage(_Totals):
 def track(model: nn.Module) -> Iterator[Usage]:
     """Count the forward passes that this thread makes through the routed layers of `model`.
 
-    Example:
+    Examples:
         >>> from bidroute import FeedForwardExperts, MixtureOfExperts, TopKRouter
         >>> layer = MixtureOfExperts(FeedForwardExperts(64, 32, 8), TopKRouter(64, 8, k=2))
         >>> with track(layer) as usage:

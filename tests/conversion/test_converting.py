@@ -111,11 +111,12 @@ def test_torchs_encoder_stays_routed_and_skips_its_padding(batch_first):
     assert [layer.items for layer in usage.layers.values()] == [real.sum()] * 2
 
 
-def test_a_skipped_expert_contributes_its_mean():
+def test_a_skipped_expert_contributes_a_constant_near_its_mean():
     model, x = nn.Sequential(nn.Linear(16, 48), nn.GELU(), nn.Linear(48, 16)), torch.randn(99, 16)
     mean = model(x).mean(0)
     set_compute(quickly(model, x), 0)
-    assert_close(model(x), mean.expand(99, 16))
+    assert_close(model(x), model(x[:1]).expand(99, 16))
+    assert (model(x[0]) - mean).norm() < 0.05 * mean.norm()
 
 
 def test_what_cannot_be_converted_is_left_and_reported(caplog):
@@ -142,7 +143,9 @@ def interrupt_late(model, batch):
 
 
 def interrupt_tuning(model, batch):
-    if any(model.get_submodule(name).router.calibrated for name in routed(model)):
+    if torch.is_grad_enabled() and any(
+        model.get_submodule(n).experts.up.requires_grad for n in routed(model)
+    ):
         raise KeyboardInterrupt
     return model(**batch)
 
@@ -215,6 +218,16 @@ def test_a_model_with_no_mlp_is_refused():
         quickly(nn.Linear(4, 4), torch.randn(5, 4))
 
 
+def test_one_huge_item_does_not_spoil_the_rest():
+    original, x, errors = Own().eval(), torch.randn(512, 16), []
+    original.norm = nn.Identity()
+    for first in 1, 1e4:
+        model = quickly(copy.deepcopy(original), torch.cat([x[:1] * first, x[1:]]))
+        set_compute(model, 0)
+        errors.append(F.mse_loss(model(x), original(x)))
+    assert errors[1] < 1.5 * errors[0]
+
+
 def test_tuning_brings_a_low_budget_closer_to_the_original():
     original, x, errors = Own().eval(), torch.randn(2048, 16), []
     for tune_steps in 0, 60:
@@ -241,7 +254,7 @@ def test_a_pipeline_runs_the_converted_model():
     tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)})
     model = quickly(DENSE["distilbert"][0]().eval(), text())
     classify = transformers.pipeline(
-        "text-classification", model, tokenizer=tokenizer, device="cpu"
+        "text-classification", model, tokenizer=tokenizer, device=model.device
     )
     with track(model) as usage:
         assert len(classify(["good", "good film"], batch_size=2)) == 2

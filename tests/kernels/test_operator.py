@@ -1,38 +1,22 @@
 import pytest
 import torch
-from builders import assert_same, every_output
+from builders import assert_same
 from hypothesis import given
 from hypothesis import strategies as st
+from kernel_cases import case, check, with_gradients
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from bidroute import FeedForwardExperts
-from bidroute.kernels import ACTIVATIONS, Parameters, feed_forward, plan, private, reference
-
-
-def case(items, dim, hidden, count, density=0.4, dtype=torch.float64, **options):
-    experts = FeedForwardExperts(dim, hidden, count, dtype=dtype, **options)
-    x = torch.randn(items, dim, dtype=dtype, requires_grad=True)
-    won = torch.rand(items, count) < 2 * density * torch.rand(count)
-    weights = torch.rand(items, count, dtype=torch.promote_types(dtype, torch.float32))
-    return experts, x, won, weights.requires_grad_()
-
-
-def with_gradients(out, experts, x, weights):
-    inputs = [x, weights, *(p for p in experts.parameters() if p.requires_grad)]
-    direction = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
-    return out, *torch.autograd.grad(out, inputs, direction)
-
-
-def check(experts, x, won, weights, tolerance):
-    """Compare values and gradients with every expert run on every item, in float64."""
-    actual = with_gradients(experts(x, won, weights), experts, x, weights)
-    experts.double()
-    x, weights = (t.detach().double().requires_grad_() for t in (x, weights))
-    plain = (every_output(experts, x) * (weights * won)[..., None]).sum(1)
-    for ours, theirs in zip(actual, with_gradients(plain, experts, x, weights), strict=True):
-        assert ours.shape == theirs.shape
-        assert (ours - theirs).norm() <= tolerance * theirs.norm()
+from bidroute.kernels import (
+    ACTIVATIONS,
+    Job,
+    Parameters,
+    dense,
+    feed_forward,
+    plan,
+    private,
+    reference,
+)
 
 
 @given(
@@ -56,6 +40,14 @@ def test_each_dtype_is_as_exact_as_it_can_be(dtype, tolerance, sizes):
     check(*case(*sizes, dtype=dtype, bias=True), tolerance)
 
 
+@pytest.mark.parametrize("activation", ["swiglu", "gelu"])
+def test_items_that_win_every_expert_or_none_get_the_same_result(activation):
+    experts, x, won, weights = case(200, 9, 7, 5, activation=activation, bias=True, out_dim=4)
+    won = won[:, :1].expand_as(won)
+    assert dense.suits(Job(x, won, weights, Parameters(*experts.parameters()), activation))
+    check(experts, x, won, weights, tolerance=1e-7)
+
+
 def test_many_blocks_give_the_same_result(monkeypatch):
     monkeypatch.setattr(plan, "_BLOCK_BYTES", 20_000)
     check(*case(300, 9, 7, 40, bias=True), tolerance=1e-7)
@@ -77,7 +69,7 @@ def test_a_frozen_parameter_leaves_the_other_gradients_right(frozen):
 
 def test_autocast_runs_in_bfloat16_and_keeps_float32_gradients():
     experts, *inputs = case(200, 33, 17, 6, dtype=torch.float32, bias=True)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(experts.up.device.type, torch.bfloat16):
         assert experts(*inputs).dtype == torch.bfloat16
         check(experts, *inputs, tolerance=0.02)
 
@@ -86,7 +78,7 @@ def test_second_derivatives_are_right():
     experts, x, won, weights = case(4, 3, 2, 3, bias=True)
 
     def layer(x, weights, *parameters):
-        return feed_forward(x, won, weights * x[:, :1], Parameters(*parameters), "swiglu")
+        return feed_forward(Job(x, won, weights * x[:, :1], Parameters(*parameters), "swiglu"))
 
     inputs = x, weights, *experts.parameters()
     assert torch.autograd.gradgradcheck(layer, inputs)
@@ -113,7 +105,9 @@ def test_the_flop_counter_sees_what_it_would_in_the_reference():
     counts = []
     for kernel in feed_forward, reference.feed_forward:
         with FlopCounterMode(display=False) as counter:
-            kernel(x, won, weights, Parameters(experts.up, experts.down), "swiglu").sum().backward()
+            kernel(
+                Job(x, won, weights, Parameters(experts.up, experts.down), "swiglu")
+            ).sum().backward()
         counts.append(counter.get_total_flops())
     assert counts[0] == counts[1] > 0
 

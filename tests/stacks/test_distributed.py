@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from bidroute import LagrangianComputeController, calibrate, convert
 
+pytestmark = pytest.mark.own_device
 WORLD = 2
 # Items on each rank, step by step. One item leaves experts idle; none leaves them all idle.
 LOADS = [(16, 16), (1, 1), (20, 0), (16, 16)]

@@ -26,7 +26,7 @@ def test_casting_the_model_leaves_prices_and_balance_exact(router, experts, dtyp
 def test_autocast_gives_a_linears_dtype_and_the_same_routing(router, experts, dtype):
     layer, x = make_layer(router, experts, shared=mlp(3)), torch.randn(200, DIM)
     expected, routing = layer(x, return_routing=True)
-    with torch.autocast("cpu", dtype):
+    with torch.autocast(torch.get_default_device().type, dtype):
         out, cast = layer(x, return_routing=True)
         assert layer(x[:0]).dtype == out.dtype == dtype
     assert_same(cast, routing)
@@ -55,9 +55,9 @@ def test_a_grad_scaler_scales_the_penalty_and_may_skip_steps(router, experts):
         model = make_stack(router, experts)
         controller = LagrangianComputeController(model, balance_weight=1)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+        scaler = torch.amp.GradScaler(torch.get_default_device().type, init_scale=scale)
         for batch in x, x * torch.inf, x:
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(torch.get_default_device().type, torch.float16):
                 loss = model(batch).float().square().mean() + controller.penalty()
             scaler.scale(loss).backward()
             scaler.step(optimizer)

@@ -61,7 +61,7 @@ def test_a_model_built_on_the_meta_device_comes_to_life(router, experts, way):
     if way == "assign":
         model.load_state_dict(real.state_dict(), assign=True)
     else:
-        model.to_empty(device="cpu")
+        model.to_empty(device=torch.get_default_device())
         for module in model.modules():
             getattr(module, "reset_parameters", lambda: None)()
         model.load_state_dict(dict(real.named_parameters()), strict=False)

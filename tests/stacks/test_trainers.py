@@ -13,6 +13,7 @@ from bidroute import LagrangianComputeController
 from bidroute.hf import add_controller
 from bidroute.lightning import ComputeBudget
 
+pytestmark = pytest.mark.own_device
 STEPS, PARTS, BATCH = 4, 2, 4
 TOKENS = torch.randint(20, (STEPS * PARTS * BATCH, 8), generator=torch.Generator().manual_seed(0))
 

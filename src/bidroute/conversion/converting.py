@@ -13,12 +13,12 @@ from bidroute import checks
 from bidroute.batches import Forward, call, endless
 from bidroute.conversion.replacing import replace_layers
 from bidroute.conversion.surgery import unfuse
-from bidroute.conversion.tuning import tune
+from bidroute.conversion.tuning import Tuner
 from bidroute.distillation import DISTANCES
-from bidroute.fitting import fit_bids
+from bidroute.fitting import fit
 from bidroute.probing import evaluating
 
-_STATISTICS_BATCHES = 8
+_STATISTICS_BATCHES = 16
 
 
 def convert(
@@ -46,8 +46,8 @@ def convert(
             keyword arguments. They are repeated as needed, so an iterator's are held in memory.
         target_compute: The budget to fit for.
         steps: How many batches to fit the bids on.
-        tune_steps: How many to then tune the experts on, which helps at low budgets. With none,
-            compute 1 gives the original's outputs.
+        tune_steps: How many more to also tune the experts on, which helps at low budgets. With
+            none, compute 1 gives the original's outputs.
         tune_lr: The peak learning rate of that tuning.
         layers: Names or `*` patterns of the modules to convert within. By default, all.
         num_experts: About how many experts to cut each layer into.
@@ -55,7 +55,7 @@ def convert(
         forward: `forward(model, batch)` runs any other kind of batch, such as `(x, y)`.
         mask: The argument of `model.forward`, if it has it, that is 1 for real tokens.
 
-    Example:
+    Examples:
         >>> from bidroute import set_compute
         >>> model = nn.Sequential(nn.Linear(16, 192), nn.GELU(), nn.Linear(192, 16))
         >>> x = torch.randn(100, 16)
@@ -75,28 +75,23 @@ def convert(
     checks.choice("loss", loss, DISTANCES)
     stream = endless(batches)
     sample = list(islice(stream, _STATISTICS_BATCHES))
-    modes = {module: module.training for module in model.modules()}
+
+    def run(batch: Any) -> Any:
+        with torch.no_grad(), evaluating(model.modules()):
+            return forward(model, batch)
 
     with ExitStack() as undo:
-        for module in modes:  # Fitting guards the config, and tuning can still fail after that.
-            if "config" in vars(module):
-                undo.callback(setattr, module, "config", module.config)
         unfuse(model, undo)
-        teacher = _twin(model) if tune_steps else model
-        with torch.no_grad(), evaluating(model.modules()):
-            converted = replace_layers(model, sample, forward, layers, num_experts, mask, undo)
-        for parent, training in modes.items():
-            for child in set(parent.children()) - modes.keys():
-                child.train(training)
-        if tune_steps and any(layer.bias.element_size() < 4 for layer in converted):
+        teacher = _twin(model) if tune_steps else None
+        splits = replace_layers(model, run, sample, layers, num_experts, target, mask, undo)
+        if tune_steps and any(layer.bias.element_size() < 4 for layer, _ in splits):
             raise ValueError(
                 "Tuning's small updates would vanish in 16-bit weights. Convert model.float(), "
                 "under torch.autocast if you like, and cast it back afterwards."
             )
-        shared: dict[str, Any] = {"target_compute": target, "loss": loss, "forward": forward}
-        fit_bids(model, stream, steps=steps, **shared)
-        if tune_steps:
-            tune(model, teacher, converted, stream, steps=tune_steps, lr=tune_lr, **shared)
+        total = steps + tune_steps
+        tuner = Tuner(splits, min(total // 3, steps), steps, tune_lr)
+        fit(model, stream, target, total, loss, forward, teacher=teacher, companion=tuner)
         undo.pop_all()
     return model
 

@@ -1,6 +1,6 @@
 """Replaces the feed-forward layers that can be replaced, and checks each on real data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from functools import partial
@@ -8,10 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bidroute.batches import Forward
 from bidroute.conversion.discovery import Site, discover, matrix, mismatch
-from bidroute.conversion.splitting import Moments, split
-from bidroute.conversion.surgery import ConvertedLayer, install
+from bidroute.conversion.splitting import Activations, Split, split
+from bidroute.conversion.surgery import install
 from bidroute.distillation import main_tensor
 from bidroute.masks import attach_mask, real_positions
 from bidroute.precision import linear_dtype
@@ -23,22 +22,24 @@ _WHOLE_MODEL = 5
 
 def replace_layers(
     model: nn.Module,
+    run: Callable[[Any], Any],
     sample: list[Any],
-    forward: Forward,
     names: Sequence[str] | None,
     num_experts: int,
+    compute: float,
     mask: str | None,
     undo: ExitStack,
-) -> list[ConvertedLayer]:
+) -> list[Split]:
     """Install every replacement that leaves the output as it is, and report on the rest."""
-    sites, left = _choose(model, discover(model, lambda: forward(model, sample[0])), names)
-    moments, outputs = _observe(model, sites, sample, forward)
-    layers = {site: split(model, site, moments[site], num_experts) for site in sites}
+    sites, left = _choose(model, discover(model, lambda: run(sample[0])), names)
+    seen, outputs = _observe(model, sites, run, sample)
+    splits = {site: split(model, site, seen.pop(site), num_experts, compute) for site in sites}
+    layers = {site: each.layer for site, each in splits.items()}
 
     def difference(batch: Any, expected: Tensor) -> str | None:
         try:
             with real_positions(model) as real:
-                actual = main_tensor(forward(model, batch))
+                actual = main_tensor(run(batch))
         except (RuntimeError, AttributeError, ValueError, TypeError, IndexError) as error:
             return f"the model fails ({error})"
         dtype = linear_dtype(layers[sites[0]].bias)
@@ -79,7 +80,7 @@ def replace_layers(
         for site in done
     )
     say(f"Converting {len(done)} feed-forward layers:{listed}{reasons}")
-    return [layers[site] for site in done]
+    return [splits[site] for site in done]
 
 
 def _choose(
@@ -122,14 +123,14 @@ def _keeps_width(model: nn.Module, site: Site) -> bool:
 
 
 def _observe(
-    model: nn.Module, sites: list[Site], sample: list[Any], forward: Forward
-) -> tuple[dict[Site, Moments], list[Tensor]]:
-    """Return the hidden units' moments, and the original's output for each batch."""
-    moments, outputs = {site: Moments() for site in sites}, []
+    model: nn.Module, sites: list[Site], run: Callable[[Any], Any], sample: list[Any]
+) -> tuple[dict[Site, Activations], list[Tensor]]:
+    """Return a sample of each site's hidden units, and the original's output for each batch."""
+    seen, outputs = {site: Activations(len(sample)) for site in sites}, []
     for batch in sample if sites else ():
         with ExitStack() as hooks:
-            for site, each in moments.items():
+            for site, each in seen.items():
                 down = model.get_submodule(site.down)
                 hooks.enter_context(down.register_forward_pre_hook(partial(each.add, batch)))
-            outputs.append(main_tensor(forward(model, batch)))
-    return moments, outputs
+            outputs.append(main_tensor(run(batch)))
+    return seen, outputs

@@ -27,7 +27,7 @@ def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
 
     It works in place, needs no data, and returns `model`. After an error the model is as it was.
 
-    Example:
+    Examples:
         >>> from bidroute import convert
         >>> def build():
         ...     return nn.Sequential(nn.Linear(16, 192), nn.GELU(), nn.Linear(192, 16))

@@ -1,6 +1,7 @@
 """Cuts a feed-forward layer's hidden units into experts."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,49 +9,60 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from bidroute.conversion.discovery import Site, matrix
+from bidroute.conversion.grouping import group
 from bidroute.conversion.surgery import ConvertedLayer
 from bidroute.experts import FeedForwardExperts
 from bidroute.mixture import MixtureOfExperts
+from bidroute.precision import without_autocast
 from bidroute.routers import BiddingRouter
 
+# How many items, and how many activations, to keep of one layer.
+_MAX_ITEMS = 8192
+_MAX_ENTRIES = 2**25
 
-class Moments:
-    """The mean and deviation of each hidden unit."""
 
-    def __init__(self) -> None:
-        self._count = 0
-        self._sums: Tensor | float = 0.0
+class Split(NamedTuple):
+    layer: ConvertedLayer
+    spread: float  # how much a feature of an expert's output typically varies
+
+
+class Activations:
+    """An even sample of a layer's hidden units, over `batches` batches."""
+
+    def __init__(self, batches: int) -> None:
+        self._batches = batches
+        self.rows: list[Tensor] = []
 
     def add(self, batch: object, _: nn.Module, args: tuple[Tensor]) -> None:
-        """Count the input of a down projection."""
+        """Sample the input of a down projection."""
         hidden = args[0]
         mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
         if isinstance(mask, Tensor) and mask.shape == hidden.shape[:-1]:
             hidden = hidden[mask.to(hidden.device, torch.bool)]
-        rows = hidden.reshape(-1, hidden.shape[-1]).float()
-        self._count += len(rows)
-        self._sums += torch.stack([rows.sum(0), rows.square().sum(0)])
-
-    def result(self) -> tuple[Tensor, Tensor]:
-        mean, square = torch.as_tensor(self._sums) / max(self._count, 1)
-        return mean, (square - mean.square()).clamp(min=0).sqrt()
+        rows = hidden.reshape(-1, hidden.shape[-1])
+        most = max(min(_MAX_ITEMS, _MAX_ENTRIES // rows.shape[1]) // self._batches, 1)
+        chosen = torch.linspace(0, len(rows) - 1, min(most, len(rows)), device=rows.device)
+        self.rows.append(rows[chosen.round().long()].to("cpu", torch.bfloat16))
 
 
 @torch.no_grad()
-def split(model: nn.Module, site: Site, moments: Moments, num_experts: int) -> ConvertedLayer:
-    """Return a layer that computes the same as `site` with every expert on."""
+def split(
+    model: nn.Module, site: Site, sample: Activations, num_experts: int, compute: float
+) -> Split:
+    """Build a layer, grouped for `compute`, that equals `site` with every expert on."""
     ups, (down, down_bias) = [_affine(model, name) for name in site.ups], _affine(model, site.down)
     up, up_bias = (torch.cat(parts) for parts in zip(*ups, strict=True))
     dim, (out_dim, hidden) = up.shape[1], down.shape
     size = _expert_size(hidden, num_experts)
     count = -(-hidden // size)
-    mean, deviation = moments.result()
-    order = (deviation * down.float().norm(dim=0)).argsort(descending=True, stable=True)
+    spare = 0, count * size - hidden
+    with without_autocast(down):
+        mean, energy = _statistics(torch.cat(sample.rows).to(down.device).float(), down.float())
+        order = group(F.pad(energy, spare), size, compute)
 
     def cut(units: Tensor) -> Tensor:
-        """From [..., hidden] to [..., experts, size]. Units of zeros fill the last expert."""
-        padded = F.pad(units[..., order], (0, count * size - hidden))
-        return rearrange(padded, "... (e h) -> ... e h", h=size)
+        """From [..., hidden] to [..., experts, size]. Units of zeros fill the spare places."""
+        return rearrange(F.pad(units, spare)[..., order], "... (e h) -> ... e h", h=size)
 
     experts = FeedForwardExperts(
         dim, size, count, activation=site.activation, bias=True, out_dim=out_dim, device="meta"
@@ -69,7 +81,20 @@ def split(model: nn.Module, site: Site, moments: Moments, num_experts: int) -> C
     layer = ConvertedLayer(mixture, (down_bias + means.float().sum(0)).to(up.dtype), site)
     for part in experts, layer.bias:
         part.requires_grad_(down.requires_grad)
-    return layer
+    return Split(layer, float(energy.sum(1).median() / (count * out_dim)) ** 0.5)
+
+
+def _statistics(hidden: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
+    """Each unit's mean, and the energy [items, units] that its distance from that gives the output.
+
+    A few items, such as a language model's first token, can be a thousand times as large as the
+    rest. They count as no more than three usual ones.
+    """
+    hidden, gains = hidden.nan_to_num(0, 0, 0), down.square().sum(0)
+    sizes = hidden.square() @ gains
+    weights = (3 * sizes.median() / sizes).nan_to_num(1).clamp(1e-12, 1)
+    mean = weights @ hidden / weights.sum()
+    return mean, (hidden - mean).square_().mul_(gains).mul_(weights[:, None])
 
 
 def _affine(model: nn.Module, name: str) -> tuple[Tensor, Tensor]:

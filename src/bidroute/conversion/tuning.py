@@ -1,48 +1,69 @@
-"""Tunes converted experts, under their budget, to give what the original model gave."""
-
-from collections.abc import Iterable
-from functools import partial
-from itertools import islice
-from typing import Any
+"""Trains converted experts beside their bids, to give what the original model gave."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from bidroute.batches import Forward, endless
-from bidroute.calibration import CALIBRATION_BATCHES, calibrate, set_compute
-from bidroute.conversion.surgery import ConvertedLayer
-from bidroute.distillation import distance
-from bidroute.market import Market, demand_of
-from bidroute.probing import training_only
-from bidroute.progress import progress
+from bidroute.conversion.splitting import Split
+from bidroute.experts import FeedForwardExperts
+
+# The peak rate of a stand-in, in units of its expert's spread.
+_STAND_IN_LR = 0.03
 
 
-def tune(
-    model: nn.Module,
-    teacher: nn.Module,
-    layers: Iterable[ConvertedLayer],
-    batches: Iterable[Any],
-    *,
-    target_compute: float,
-    steps: int,
-    lr: float,
-    loss: str,
-    forward: Forward,
-) -> None:
-    """Train the experts of `layers`, then calibrate. The bids stay, and the price follows them."""
-    parameters = [p for layer in layers for p in (layer.bias, *layer.mixture.experts.parameters())]
-    optimizer = torch.optim.Adam(parameters, lr, fused=True)
-    market, stream = Market(model), endless(batches)
-    with training_only(model, parameters):
-        for step, batch in enumerate(progress(islice(stream, steps), steps, "tuning experts")):
-            optimizer.param_groups[0]["lr"] = lr * min((step + 1) / 10, 1 - step / steps)
-            with torch.no_grad():
-                expected = forward(teacher, batch)
-            with demand_of(market) as demand:
-                distance(loss, model, partial(forward, model, batch), expected).backward()
-            nn.utils.clip_grad_norm_(parameters, 1.0, error_if_nonfinite=True)
-            optimizer.step()
-            optimizer.zero_grad()
-            market.price = market.price.lerp(demand.log_price(target_compute).exp(), 0.1)
-    calibrate(model, stream, forward=forward, max_batches=CALIBRATION_BATCHES)
-    set_compute(model, target_compute)
+class Tuner:
+    """What `convert` trains besides the bids.
+
+    From the step `stand_ins_from`, the constant that stands in for each skipped expert. It starts
+    as the mean output, but an expert is skipped when its output is unusually small. The layer's
+    bias makes up for every change, so with every expert on nothing changes.
+    From the step `weights_from`, the experts' weights too.
+    """
+
+    def __init__(
+        self, splits: list[Split], stand_ins_from: int, weights_from: int, lr: float
+    ) -> None:
+        self._starts = stand_ins_from, weights_from
+        self._biases: list[tuple[Tensor, Tensor]] = []
+        self._weights: list[Tensor] = []
+        for layer, _ in splits:
+            experts = layer.mixture.experts
+            assert isinstance(experts, FeedForwardExperts)
+            assert experts.up_bias is not None
+            assert experts.down_bias is not None
+            self._biases.append((layer.bias, experts.down_bias))
+            self._weights += experts.up, experts.up_bias, experts.down
+        self._offsets = [_precise(own).clone() for _, own in self._biases]
+        self._totals = [_precise(bias) + _precise(own).sum(0) for bias, own in self._biases]
+        self._peaks = [lr, *(_STAND_IN_LR * spread for _, spread in splits)]
+        groups = [self._weights, *([offsets] for offsets in self._offsets)]
+        self._optimizer = torch.optim.Adam([{"params": group} for group in groups], fused=True)
+
+    def prepare(self, step: int) -> list[Tensor]:
+        """The parameters whose gradients this step needs."""
+        biases = [p for pair in self._biases for p in pair] if step >= self._starts[0] else []
+        return biases + (self._weights if step >= self._starts[1] else [])
+
+    @torch.no_grad()
+    def update(self, step: int, grads: dict[Tensor, Tensor], pace: float) -> None:
+        """Take a step along `grads`, at `pace` times the peak rates."""
+        if not grads:
+            return
+        for weight in self._weights:
+            weight.grad = grads.get(weight)
+        for offsets, (bias, own) in zip(self._offsets, self._biases, strict=True):
+            offsets.grad = _precise(grads[own]) - grads[bias]
+        for index, group in enumerate(self._optimizer.param_groups):
+            warmth = min((step + 1 - self._starts[index == 0]) / 10, pace)
+            group["lr"] = self._peaks[index] * max(warmth, 0)
+        nn.utils.clip_grad_norm_([*self._weights, *self._offsets], 1.0)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        for offsets, total, (bias, own) in zip(
+            self._offsets, self._totals, self._biases, strict=True
+        ):
+            bias.copy_(total - _precise(own.copy_(offsets)).sum(0))
+
+
+def _precise(tensor: Tensor) -> Tensor:
+    """At least float32, since 16 bits would round the updates away."""
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))

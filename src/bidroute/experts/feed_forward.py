@@ -27,7 +27,7 @@ class FeedForwardExperts(nn.Module):
         up: [experts, hidden_dim, dim]. Gated experts have twice the rows: gate, then value.
         down: [experts, out_dim, hidden_dim].
 
-    Example:
+    Examples:
         >>> experts = FeedForwardExperts(16, 32, num_experts=2)
         >>> won = torch.tensor([[True, False], [True, True]])
         >>> experts(torch.randn(2, 16), won, weights=won * 0.5).shape
@@ -62,6 +62,11 @@ class FeedForwardExperts(nn.Module):
         self.up_bias = stack(width) if bias else None
         self.down_bias = stack(self.out_dim) if bias else None
         self.reset_parameters()
+        kernels.register_flops()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        kernels.register_flops()
 
     def reset_parameters(self) -> None:
         """Initialise each expert as `nn.Linear` would."""
@@ -77,8 +82,13 @@ class FeedForwardExperts(nn.Module):
         self._check(example)
         return [float(self._stacks().flops * example.shape[1:-1].numel())] * self.num_experts
 
-    def forward(self, x: Tensor, won: Tensor, weights: Tensor) -> Tensor:
-        """Run `x` [items, ..., dim] through the experts that it `won` [items, experts]."""
+    def forward(
+        self, x: Tensor, won: Tensor, weights: Tensor, max_winners: int | None = None
+    ) -> Tensor:
+        """Run `x` [items, ..., dim] through the experts that it `won` [items, experts].
+
+        `max_winners` promises that no item won more, which spares the Triton kernels a host sync.
+        """
         self._check(x)
         parameters = self._stacks()
         if x.dtype != parameters.up.dtype and not (autocasts(x) and x.is_floating_point()):
@@ -87,11 +97,12 @@ class FeedForwardExperts(nn.Module):
                 f"{x.dtype}. Cast one of them, or use torch.autocast."
             )
         x = x.to(linear_dtype(x))
+        rest = parameters, self.activation, max_winners
         if x.ndim == 2:
-            return kernels.feed_forward(x, won, weights, parameters, self.activation)
+            return kernels.feed_forward(kernels.Job(x, won, weights, *rest))
         vectors = x.flatten(1, -2)
         won, weights = (repeat(t, "n e -> (n v) e", v=vectors.shape[1]) for t in (won, weights))
-        out = kernels.feed_forward(vectors.flatten(0, 1), won, weights, parameters, self.activation)
+        out = kernels.feed_forward(kernels.Job(vectors.flatten(0, 1), won, weights, *rest))
         return out.view(*x.shape[:-1], self.out_dim)
 
     def _stacks(self) -> kernels.Parameters:

@@ -27,7 +27,9 @@ class ExpertList(nn.ModuleList):
             self._output_shapes[example.shape[1:]] = shape
         return [flops / len(example) for _, flops in results]
 
-    def forward(self, x: Tensor, won: Tensor, weights: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, won: Tensor, weights: Tensor, max_winners: int | None = None
+    ) -> Tensor:
         """Run `x` [items, ...] through the experts that it `won` [items, experts]."""
         winners = won.T.nonzero()[:, 1].split(won.sum(0).tolist())
         idle: list[Tensor] = []

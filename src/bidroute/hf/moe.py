@@ -73,7 +73,9 @@ def _equivalent(name: str, block: Any) -> MixtureOfExperts:
     router.weight = block.gate.weight
     layer = MixtureOfExperts(experts, router)
 
-    x = torch.randn(1, 16, dim, generator=torch.Generator().manual_seed(0)).to(experts.up)
+    x = torch.randn(1, 16, dim, generator=torch.Generator().manual_seed(0), device="cpu").to(
+        experts.up
+    )
     with evaluating(block.modules()):
         ours, theirs = layer(x)[0], block(x)[0]
     # The median token: in 16 bits, transformers' rounded logits may pick other experts for some.
@@ -115,10 +117,9 @@ def _experts_forward(
     weights = top_k_weights.new_zeros(len(index), count + 1).scatter_add(1, index, top_k_weights)
     won = torch.zeros_like(weights, dtype=torch.bool).scatter_(1, index, True)
     x = hidden_states.to(linear_dtype(hidden_states))
-    out = kernels.feed_forward(
-        x, won[:, :count], weights[:, :count].contiguous(), parameters, activation
-    )
-    return out.to(hidden_states.dtype)
+    job = kernels.Job(x, won[:, :count], weights[:, :count], parameters, activation, index.shape[1])
+    return kernels.feed_forward(job).to(hidden_states.dtype)
 
 
+kernels.register_flops()
 ALL_EXPERTS_FUNCTIONS.register("bidroute", _experts_forward)

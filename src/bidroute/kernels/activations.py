@@ -15,6 +15,7 @@ aten = torch.ops.aten
 class Activation:
     """Maps [..., U] to [..., H]. A gated one computes `function(gate) * value`."""
 
+    name: str  # of the function
     function: Callable[[Tensor], Tensor]
     derivative: Callable[[Tensor, Tensor], Tensor]  # (gradient of the output, input)
     gated: bool = False
@@ -42,10 +43,12 @@ def _halves(pre: Tensor) -> tuple[Tensor, Tensor]:
     return gate.contiguous() if gate.shape[-1] % 64 else gate, value
 
 
-_SILU = Activation(F.silu, aten.silu_backward.default)
-_GELU = Activation(F.gelu, aten.gelu_backward.default)
+_SILU = Activation("silu", F.silu, aten.silu_backward.default)
+_GELU = Activation("gelu", F.gelu, aten.gelu_backward.default)
 _GELU_TANH = Activation(
-    partial(F.gelu, approximate="tanh"), partial(aten.gelu_backward.default, approximate="tanh")
+    "gelu_tanh",
+    partial(F.gelu, approximate="tanh"),
+    partial(aten.gelu_backward.default, approximate="tanh"),
 )
 
 ACTIVATIONS = {
@@ -56,8 +59,12 @@ ACTIVATIONS = {
     "gelu": _GELU,
     "gelu_tanh": _GELU_TANH,
     "quick_gelu": Activation(
-        lambda x: F.silu(1.702 * x) / 1.702, lambda grad, x: _SILU.derivative(grad, 1.702 * x)
+        "quick_gelu",
+        lambda x: F.silu(1.702 * x) / 1.702,
+        lambda grad, x: _SILU.derivative(grad, 1.702 * x),
     ),
-    "relu": Activation(F.relu, lambda grad, x: aten.threshold_backward.default(grad, x, 0)),
-    "relu2": Activation(lambda x: F.relu(x).square(), lambda grad, x: 2 * grad * F.relu(x)),
+    "relu": Activation("relu", F.relu, lambda grad, x: aten.threshold_backward.default(grad, x, 0)),
+    "relu2": Activation(
+        "relu2", lambda x: F.relu(x).square(), lambda grad, x: 2 * grad * F.relu(x)
+    ),
 }

@@ -5,15 +5,14 @@ from torch import Tensor
 
 from bidroute.kernels import memory
 from bidroute.kernels.activations import ACTIVATIONS
-from bidroute.kernels.parameters import Parameters
+from bidroute.kernels.job import Gradients, Job, Parameters
 from bidroute.kernels.plan import Block, make_plan
 from bidroute.kernels.products import project, weight_gradient
 
 
-def forward(
-    x: Tensor, won: Tensor, weights: Tensor, parameters: Parameters, activation: str, keep: bool
-) -> tuple[Tensor, Tensor]:
+def forward(job: Job, keep: bool) -> tuple[Tensor, Tensor]:
     """Return the output, and the up projections [S, U] for `backward` (none unless `keep`)."""
+    x, won, weights, parameters, activation, _ = job
     plan = make_plan(x, won, parameters)
     scales = plan.pick(weights).to(x.dtype).unsqueeze(1)
     out = memory.empty(x, len(x), parameters.down.shape[1])
@@ -31,25 +30,17 @@ def forward(
     return out, kept
 
 
-def backward(
-    grad: Tensor,
-    kept: Tensor,
-    x: Tensor,
-    won: Tensor,
-    weights: Tensor,
-    parameters: Parameters,
-    activation: str,
-    needs: list[bool],
-) -> list[Tensor | None]:
-    """Return the gradients of `x`, `weights` and each parameter, where `needs` asks for them."""
+def backward(job: Job, grad: Tensor, kept: Tensor, needs: list[bool]) -> Gradients:
+    """Return the gradients of `x`, `weights`, `up`, `down` and `up_bias` that `needs` asks for."""
+    x, won, weights, parameters, activation, _ = job
     plan = make_plan(x, won, parameters)
     scales = plan.pick(weights).to(x.dtype).unsqueeze(1)
     grad_x = memory.empty(x, *x.shape).zero_() if needs[0] else None
     grad_scales = weights.new_empty(len(scales)) if needs[1] else None
     idle = (~won.any(0)).nonzero().squeeze(1)
-    grad_up, grad_down, grad_up_bias, grad_down_bias = grad_parameters = [
+    grad_up, grad_down, grad_up_bias = grad_parameters = [
         memory.empty(p, *p.shape).index_fill_(0, idle, 0) if need and p is not None else None
-        for p, need in zip(parameters, needs[2:], strict=True)
+        for p, need in zip(parameters[:3], needs[2:5], strict=True)
     ]
 
     for block in plan.blocks:
@@ -70,14 +61,10 @@ def backward(
         if grad_x is not None:
             _add_rows(grad_x, items, project(block, grad_pre, parameters.up.mT))
 
-    if grad_down_bias is not None:
-        grad_down_bias.copy_((weights * won).to(x.dtype).T @ grad)
     grad_weights = None
     if grad_scales is not None:
         # A padding slot holds the same value as the winner that it repeats.
         grad_weights = torch.zeros_like(weights).index_put_((plan.items, plan.experts), grad_scales)
-        if parameters.down_bias is not None:
-            grad_weights += (grad @ parameters.down_bias.to(x.dtype).T) * won
     return [grad_x, grad_weights, *grad_parameters]
 
 

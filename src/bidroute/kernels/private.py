@@ -37,8 +37,8 @@ def has_dots(x: Tensor, weight: Tensor) -> bool:
 def dots(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
     """`weight[experts[s]] @ x[s]` for each row s, with no copy of the weights."""
     _, outputs, inputs = weight.shape
-    rows = torch.arange(outputs).add(experts.unsqueeze(1), alpha=outputs).view(-1)
-    bags = torch.arange(len(x))
+    rows = torch.arange(outputs, device="cpu").add(experts.unsqueeze(1), alpha=outputs).view(-1)
+    bags = torch.arange(len(x), device="cpu")
     owners = bags.unsqueeze(1).expand(-1, outputs).contiguous().view(-1)
     out: Tensor = torch.ops.aten._embedding_bag_per_sample_weights_backward.default(
         x, weight.view(-1, inputs), rows, bags, owners, 0

@@ -26,7 +26,7 @@ class Routing(NamedTuple):
         won: [items, experts], boolean: which experts run.
         weights: [items, experts], the factor on each winner's output; zero for losers.
 
-    Example:
+    Examples:
         >>> class BySign(torch.nn.Module):
         ...     def forward(self, x):
         ...         won = torch.stack([x[:, 0] < 0, x[:, 0] >= 0], dim=1)
@@ -80,6 +80,12 @@ class Router(FullPrecisionBuffers):
     def winners(self) -> tuple[int, int]:
         """The fewest and the most winners that an item can have."""
         return self.num_experts, self.num_experts
+
+    @property
+    def max_winners(self) -> int | None:
+        """A bound on an item's winners that is tight enough to size buffers by, if there is one."""
+        fewest, most = self.winners
+        return most if most < self.num_experts or fewest == most else None
 
     @property
     def balanced(self) -> bool:

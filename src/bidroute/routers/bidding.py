@@ -31,7 +31,7 @@ class BiddingRouter(PricedRouter):
         scale: A factor on the weights: by default 1.2 for softmax bids, 1 for value bids.
         hidden_dim: Hidden units of the small MLP that makes value bids.
 
-    Example:
+    Examples:
         >>> router = BiddingRouter(16, 8)
         >>> routing = router(torch.randn(100, 16))
         >>> bool((routing.won == (routing.bids * 8 > router.price)).all())

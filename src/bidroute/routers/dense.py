@@ -10,7 +10,7 @@ from bidroute.routers.base import Router, Routing, linear
 class DenseRouter(Router):
     """Runs every expert, weighted by a softmax. A baseline for the sparse routers.
 
-    Example:
+    Examples:
         >>> bool(DenseRouter(16, 4)(torch.randn(3, 16)).won.all())
         True
     """

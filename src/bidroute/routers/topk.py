@@ -23,7 +23,7 @@ class TopKRouter(Router):
         norm: 1 makes the weights sum to one, as is usual. 2 gives them unit length.
         scale: A factor on the weights.
 
-    Example:
+    Examples:
         >>> TopKRouter(16, 8, k=2)(torch.randn(3, 16)).won.sum(-1)
         tensor([2, 2, 2])
     """

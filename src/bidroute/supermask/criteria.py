@@ -44,7 +44,7 @@ def select(
         layers: The layers to mask. By default, every linear and convolutional one.
         seed: Breaks ties.
 
-    Example:
+    Examples:
         >>> import copy
         >>> model = nn.Linear(4, 1)
         >>> initial = copy.deepcopy(model.state_dict())

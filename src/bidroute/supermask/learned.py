@@ -24,7 +24,7 @@ def learn(
             paper does, and the positive scores in eval mode.
         layers: The layers to mask. By default, every linear and convolutional one.
 
-    Example:
+    Examples:
         >>> model = learn(nn.Linear(4, 2))
         >>> [name for name, p in model.named_parameters() if p.requires_grad]
         ['parametrizations.weight.0.scores']
@@ -43,7 +43,7 @@ def mask_experts(module: nn.Module, num_experts: int, kind: str = "threshold") -
     Each further expert takes one bit a weight in `save`. It costs the FLOPs of the dense module:
     zeros inside a product save nothing.
 
-    Example:
+    Examples:
         >>> from bidroute import BiddingRouter, MixtureOfExperts
         >>> MixtureOfExperts(mask_experts(nn.Linear(8, 4), 3), BiddingRouter(8, 3)).costs
         tensor([64., 64., 64.])

@@ -45,7 +45,7 @@ def apply(
             is zero if training moved them toward zero, and else their initial value.
         seed: For the random choices of `kept`.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(4, 1)
         >>> initial = copy.deepcopy(model.state_dict())
         >>> int(apply(model, select(model, initial, keep=0.25), initial).weight.count_nonzero())

@@ -1,0 +1,36 @@
+"""Where every expert runs, they are one wide MLP, with no gather and no sum."""
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from bidroute.kernels import private
+from bidroute.kernels.activations import ACTIVATIONS
+from bidroute.kernels.job import Job
+
+# Fewer items don't repay laying the down projections side by side.
+_MIN_ITEMS = 128
+
+
+def suits(job: Job) -> bool:
+    """Whether each item won all experts or none, and `F.linear` is the best product for it."""
+    x, won = job.x, job.won
+    if torch.compiler.is_compiling() or len(x) < _MIN_ITEMS or x.is_meta or private.has_linear(x):
+        return False
+    return torch.equal(won, won[:, :1].expand_as(won))
+
+
+def feed_forward(job: Job) -> Tensor:
+    """Run a job that this kernel `suits`, in plain differentiable torch."""
+    x, won, weights, parameters, activation, _ = job
+    # Autocast would cache its casts, and miss an optimizer's update within one `with`.
+    up, down, up_bias, down_bias = parameters.to(x.dtype)
+    items = won[:, 0].nonzero().squeeze(1)
+    rows, scales = x.index_select(0, items), weights.index_select(0, items).to(x.dtype)
+    pre = F.linear(rows, up.flatten(0, 1), None if up_bias is None else up_bias.flatten())
+    hidden = ACTIVATIONS[activation](pre.unflatten(1, up.shape[:2])) * scales.unsqueeze(2)
+    y = F.linear(hidden.flatten(1), rearrange(down, "e o h -> o (e h)"))
+    if down_bias is not None:
+        y = y.addmm(scales, down_bias)
+    return y.new_zeros(len(x), y.shape[1]).index_copy_(0, items, y)

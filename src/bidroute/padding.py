@@ -1,0 +1,39 @@
+"""Keeps padding away from the parts of a layer that take every item."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+
+def real_items(mask: Tensor, shape: torch.Size) -> Tensor:
+    """Check a user's mask for items of this shape, and return it flat and boolean."""
+    if not isinstance(mask, Tensor) or mask.shape != shape:
+        got = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
+        raise ValueError(f"mask must have one entry an item, shape {list(shape)}, got {got}")
+    if mask.is_floating_point() and not torch.compiler.is_compiling() and (mask < 0).any():
+        raise ValueError(
+            "mask must be 1 for real items and 0 for padding, got negative entries. For an "
+            "additive attention mask, pass mask == 0."
+        )
+    return mask.flatten().bool()
+
+
+def skipping(function: Callable[[Tensor], Any], x: Tensor, real: Tensor | None) -> Any:
+    """Call `function` on the `real` rows of `x` alone. Its results get zeros for the others."""
+    if real is None:
+        return function(x)
+    rows = real.nonzero().squeeze(1)
+    return tree_map(
+        lambda y: y.new_zeros(len(x), *y.shape[1:]).index_copy_(0, rows, y),
+        function(x.index_select(0, rows)),
+    )
+
+
+def blanking(function: Callable[[Tensor], Any], x: Tensor, real: Tensor | None) -> Any:
+    """`skipping` with no host sync, for a `function` of matrices that treats each row alone."""
+    if real is None:
+        return function(x)
+    return tree_map(lambda y: y * real[:, None], function(x.where(real[:, None], 0)))
