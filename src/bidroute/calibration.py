@@ -41,7 +41,7 @@ def calibrate(
         max_batches: How many batches to read, and hold in memory, at most.
         process_group: The ranks that calibrate together. By default all, and all must call.
 
-    Example:
+    Examples:
         >>> from bidroute import BiddingRouter, FeedForwardExperts, MixtureOfExperts, track
         >>> model = MixtureOfExperts(FeedForwardExperts(16, 8, 8), BiddingRouter(16, 8))
         >>> calibrate(model, [torch.randn(4096, 16)])

@@ -27,7 +27,7 @@ def bind_mask(model: nn.Module, argument: str = "attention_mask") -> nn.Module:
         model: A module with routed layers in it.
         argument: The name of the mask in the signature of `model.forward`.
 
-    Example:
+    Examples:
         >>> from bidroute import BiddingRouter, FeedForwardExperts, MixtureOfExperts
         >>> class Model(nn.Module):
         ...     def __init__(self):

@@ -84,7 +84,7 @@ def quality(
 ) -> Figure:
     """Draw quality against compute: one line for each name, through `(compute, quality)` points.
 
-    Example:
+    Examples:
         >>> figure = quality({"bidding": [(0.25, 0.90), (0.5, 0.91)], "dense": [(1, 0.91)]})
         >>> len(figure.axes[0].lines)
         2

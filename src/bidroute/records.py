@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bidroute.guard import guard_saving
 from bidroute.precision import FullPrecisionBuffers
 
 FORMAT = 1
@@ -20,6 +21,7 @@ class Recorded(FullPrecisionBuffers):
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer(KEY, torch.zeros(_BYTES, dtype=torch.uint8))
+        guard_saving(Recorded)
 
     def record(self) -> dict[str, Any]:
         """What it takes to build this module again."""

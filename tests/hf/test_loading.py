@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import bidroute.hf
 from bidroute import BiddingRouter, FeedForwardExperts, MixtureOfExperts, convert, set_compute
 
+pytestmark = pytest.mark.own_device
 SAVED = Path(__file__).parents[1] / "saved"
 
 
@@ -56,6 +57,8 @@ def test_layers_swapped_in_by_hand_come_back(tmp_path, own_modules):
     model = DENSE["llama"][0]()
     swap(model)
     model.eval().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"bidroute\.hf\.from_pretrained"):
+        type(model).from_pretrained(tmp_path)
     if own_modules:
         with pytest.raises(ValueError, match="prepare="):
             bidroute.hf.from_pretrained(tmp_path)
