@@ -13,7 +13,7 @@ _JOB = (
     "Tensor x, Tensor won, Tensor weights,"
     " Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias, str activation"
 )
-_HOW = "str kernel='grouped', int? max_winners=None"
+_HOW = "str backend='grouped', int? max_winners=None"
 torch.library.define("bidroute::feed_forward", f"({_JOB}, bool keep, {_HOW}) -> (Tensor, Tensor)")
 torch.library.define(
     "bidroute::feed_forward_backward",
@@ -24,8 +24,8 @@ torch.library.define(
 def feed_forward(job: Job) -> Tensor:
     """Run `job` on the best kernel for it."""
     x, won, weights, parameters, activation, max_winners = job
-    kernel = backends.choose(x)
-    if kernel == "grouped" and dense.suits(job):
+    backend = backends.choose(x)
+    if backend == "grouped" and dense.suits(job):
         return dense.feed_forward(job)
     trains = torch.is_grad_enabled() and any(
         t is not None and t.requires_grad for t in (x, weights, *parameters)
@@ -33,16 +33,16 @@ def feed_forward(job: Job) -> Tensor:
     # The number of slots depends on the data, so a compiled graph recomputes them instead.
     keep = trains and not torch.compiler.is_compiling()
     inputs = x.contiguous(), won, weights.contiguous(), *parameters, activation
-    out: Tensor = torch.ops.bidroute.feed_forward.default(*inputs, keep, kernel, max_winners)[0]
+    out: Tensor = torch.ops.bidroute.feed_forward.default(*inputs, keep, backend, max_winners)[0]
     return out
 
 
 def _unpack(
-    inputs: tuple[Any, ...], kernel: str = "grouped", max_winners: int | None = None
+    inputs: tuple[Any, ...], backend: str = "grouped", max_winners: int | None = None
 ) -> tuple[backends.Kernel, Job]:
     x, won, weights, up, down, up_bias, down_bias, activation = inputs
     job = Job(x, won, weights, Parameters(up, down, up_bias, down_bias), activation, max_winners)
-    return backends.load(kernel if len(x) else "grouped"), job
+    return backends.load(backend if len(x) else "grouped"), job
 
 
 def _forward(*args: Any, **how: Any) -> tuple[Tensor, Tensor]:
