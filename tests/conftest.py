@@ -20,6 +20,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--device") == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
+    else:
+        torch.set_default_device(config.getoption("--device"))
+        torch.backends.cudnn.allow_tf32 = False
 
 
 @pytest.fixture(autouse=True)
@@ -28,9 +31,12 @@ def seeded_on_the_device(request):
 
     torch.manual_seed(0)
     use_triton(request.config.getoption("--triton"))
-    device = request.config.getoption("--device")
-    stays = device == "cpu" or request.node.get_closest_marker("own_device")
-    with nullcontext() if stays else torch.device(device):
+    own = request.node.get_closest_marker("own_device")
+    with (
+        torch.device("cpu")
+        if own and request.config.getoption("--device") != "cpu"
+        else nullcontext()
+    ):
         yield
 
 

@@ -116,6 +116,11 @@ def test_an_interruption_leaves_the_model_as_it_was(failure, fatal_call):
     assert flags(model) == before
 
 
+def test_a_batch_with_no_items_is_passed_over():
+    stream = [torch.randn(size, DIM) for size in (64, 0)]
+    assert fit_bids(mixed_model(), stream, target_compute=0.5, steps=4)[1].router.bias.any()
+
+
 def test_progress_is_a_bar_or_else_log_lines(monkeypatch, caplog, capsys):
     fit_bids(mixed_model(), batches(1), target_compute=0.5, steps=2)
     assert "fitting bids" in capsys.readouterr().err

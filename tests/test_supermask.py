@@ -148,6 +148,11 @@ def test_a_scores_gradient_goes_straight_through(kind):
     assert_close(scores.grad, direction * weight * growth * slope)
 
 
+def test_a_large_learned_mask_works_in_float16():
+    layer, x = supermask.learn(nn.Linear(512, 512)), torch.randn(4, 512)
+    assert_close(layer(x), layer.half()(x.half()).float(), atol=0.01, rtol=0.01)
+
+
 def ticket():
     model, initial, *_ = trained()
     return supermask.apply(model, supermask.select(model, initial, 0.3), initial, pruned="initial")

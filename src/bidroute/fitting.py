@@ -121,7 +121,10 @@ def fit(
             for step, batch in enumerate(progress(stream, steps, "fitting bids")):
                 pace = min(1, (step + 1) / 10, 2 - 2 * step / steps)
                 others = [p.requires_grad_() for p in companion.prepare(step)] if companion else []
-                grads = _gradients(measure_loss(batch), others, students)
+                measured = measure_loss(batch)
+                if not masks(students):  # The batch was all padding, or took another way.
+                    continue
+                grads = _gradients(measured, others, students)
                 straight = straight_through and step >= _STRAIGHT_FROM * steps
                 teach(students, grads[len(others) :], rates, straight)
                 optimizer.param_groups[0]["lr"] = lr * pace
@@ -141,7 +144,8 @@ def fit(
         if not optimizer.state and target < 1:
             raise ValueError(
                 "The loss never depended on which experts ran, so the bids learned nothing. Check "
-                "the loss, and that the experts are trained."
+                "the loss, that the experts are trained, that batches reach them, and that "
+                "gradients aren't off, as in torch.inference_mode()."
             )
         for student in students:
             student.hand_over()
@@ -168,8 +172,7 @@ def _gradients(loss: Tensor, others: list[Tensor], students: list[Student]) -> l
     if not isinstance(loss, Tensor) or loss.ndim or not loss.requires_grad:
         raise ValueError(
             f"The loss must be a scalar tensor that depends on the routed layers, got {loss!r}. "
-            "Neither it nor the model may detach their output or switch gradients off, and this "
-            "call must be outside torch.inference_mode()."
+            "Neither it nor the model may detach their output."
         )
     return list(torch.autograd.grad(loss, [*others, *masks(students)], materialize_grads=True))
 

@@ -36,4 +36,6 @@ def blanking(function: Callable[[Tensor], Any], x: Tensor, real: Tensor | None) 
     """`skipping` with no host sync, for a `function` of matrices that treats each row alone."""
     if real is None:
         return function(x)
-    return tree_map(lambda y: y * real[:, None], function(x.where(real[:, None], 0)))
+    return tree_map(
+        lambda y: y.where(real[:, None], y.new_zeros(())), function(x.where(real[:, None], 0))
+    )

@@ -228,10 +228,11 @@ def test_one_huge_item_does_not_spoil_the_rest():
     assert errors[1] < 1.5 * errors[0]
 
 
-def test_tuning_brings_a_low_budget_closer_to_the_original():
-    original, x, errors = Own().eval(), torch.randn(2048, 16), []
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # which take different kernels
+def test_tuning_brings_a_low_budget_closer_to_the_original(dtype):
+    original, x, errors = Own().eval().to(dtype), torch.randn(2048, 16, dtype=dtype), []
     for tune_steps in 0, 60:
-        batches = (torch.randn(256, 16) for _ in range(200))
+        batches = (torch.randn(256, 16, dtype=dtype) for _ in range(200))
         options = {"target_compute": 0.25, "steps": 30, "tune_steps": tune_steps, "tune_lr": 3e-3}
         model = convert(copy.deepcopy(original), batches, **options)
         with track(model) as usage:

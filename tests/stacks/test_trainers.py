@@ -15,7 +15,9 @@ from bidroute.lightning import ComputeBudget
 
 pytestmark = pytest.mark.own_device
 STEPS, PARTS, BATCH = 4, 2, 4
-TOKENS = torch.randint(20, (STEPS * PARTS * BATCH, 8), generator=torch.Generator().manual_seed(0))
+TOKENS = torch.randint(
+    20, (STEPS * PARTS * BATCH, 8), generator=torch.Generator().manual_seed(0), device="cpu"
+)
 
 
 def language_model(router="bidding", experts="stacked"):

@@ -48,10 +48,11 @@ class Tuner:
         """Take a step along `grads`, at `pace` times the peak rates."""
         if not grads:
             return
+        # Fused Adam takes it for granted that a gradient is laid out like its parameter.
         for weight in self._weights:
-            weight.grad = grads.get(weight)
+            weight.grad = grads[weight].contiguous() if weight in grads else None
         for offsets, (bias, own) in zip(self._offsets, self._biases, strict=True):
-            offsets.grad = _precise(grads[own]) - grads[bias]
+            offsets.grad = _precise(grads[own]).contiguous() - grads[bias]
         for index, group in enumerate(self._optimizer.param_groups):
             warmth = min((step + 1 - self._starts[index == 0]) / 10, pace)
             group["lr"] = self._peaks[index] * max(warmth, 0)

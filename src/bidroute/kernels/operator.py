@@ -58,8 +58,9 @@ def _backward(*args: Any, **how: Any) -> list[Tensor]:
         grads = kernel.backward(job, grad.contiguous(), kept, needs)
         # The down bias adds `weights @ bias`, so two thin products do for every kernel.
         if bias is not None and grads[1] is not None:
-            grads[1] += (grad @ bias.to(grad.dtype).T) * job.won
+            grads[1] += (grad @ bias.to(grad.dtype).T).where(job.won, 0)
         if bias is not None and needs[5]:
+            grad = grad.where(job.won.any(1, True), 0)  # That of padding may be NaN.
             grads.append(((job.weights * job.won).to(grad.dtype).T @ grad).to(bias.dtype))
     return [g for g in grads if g is not None]
 

@@ -11,10 +11,10 @@ from bidroute.kernels.job import Parameters
 
 # A block's rows should stay in cache from the gather to the sum.
 _BLOCK_BYTES = 4 << 20
+# An accelerator gains more from few launches.
+_ACCELERATOR_BLOCK_BYTES = 256 << 20
 # What one more call costs, in the FLOPs that it could have done instead.
 _CALL_FLOPS = 25e6
-# An accelerator has no such cache to stay in, and a launch there is worth far more FLOPs.
-_ACCELERATOR_SCALE = 256
 # Reading an expert's weights takes as long as multiplying this many rows by them.
 _FREE_ROWS = 16
 _MAX_GROUP = 16
@@ -65,13 +65,12 @@ def make_plan(x: Tensor, won: Tensor, parameters: Parameters) -> Plan:
     loads, flops = counts.tolist(), parameters.flops
     mean_load = len(items) / max(len(loads) - loads.count(0), 1)
     scattered = private.has_dots(x, parameters.up) and mean_load < _scattered_load(x, flops)
-    scale = 1 if x.is_cpu else _ACCELERATOR_SCALE
     if scattered:
         groups = [Group(expert, 1, load) for expert, load in enumerate(loads) if load]
     else:
         # oneDNN's float32 product takes one expert a call, and repays that unless they are tiny.
         batched = not private.has_linear(x) or (flops < 1e5 and mean_load * flops < 1e7)
-        groups = list(_groups(loads, scale * _CALL_FLOPS / flops, _MAX_GROUP if batched else 1))
+        groups = list(_groups(loads, _CALL_FLOPS / flops, _MAX_GROUP if batched else 1))
 
     real, slots = None, sum(group.size * group.rows for group in groups)
     if slots > len(items):
@@ -86,9 +85,10 @@ def make_plan(x: Tensor, won: Tensor, parameters: Parameters) -> Plan:
         items, real = items.index_select(0, winners.minimum(last)), winners <= last
 
     row_bytes = 2 * sum(parameters.up.shape[1:]) * x.element_size()
+    block_bytes = _BLOCK_BYTES if x.is_cpu else _ACCELERATOR_BLOCK_BYTES
     blocks = [
         Block(members, span, items[span], experts[span], scattered)
-        for members, span in _blocks(groups, scale * _BLOCK_BYTES // row_bytes)
+        for members, span in _blocks(groups, block_bytes // row_bytes)
     ]
     return Plan(blocks, items, experts, real)
 

@@ -1,7 +1,6 @@
 """Masks as parametrizations of a layer's weight."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,32 +38,15 @@ class LearnedMask(nn.Module):
     def fixed(self) -> Mask:
         """This mask as it is in eval mode."""
         kept = self.scores > 0
-        return Mask(kept, self.scores.new_zeros(()), float(_growth(kept.float())))
+        return Mask(kept, self.scores.new_zeros(()), float(_growth(kept)))
 
     def forward(self, weight: Tensor) -> Tensor:
         soft = self.scores.sigmoid() if self.stochastic else self.scores
         drawn = self.stochastic and self.training
-        margins = soft - torch.rand_like(soft) if drawn else self.scores
-        masked: Tensor = _StraightThrough.apply(weight, soft, margins.detach())
-        return masked
-
-
-class _StraightThrough(torch.autograd.Function):
-    """Keeps the weights with a positive margin, and gives `soft` the gradient of that 0/1 mask."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, soft: Tensor, margins: Tensor) -> Tensor:
-        ctx.save_for_backward(weight, margins)
-        kept = _kept(margins)
-        ctx.growth = _growth(kept)
-        return kept.mul_(ctx.growth).mul_(weight).to(weight.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, None]:
-        weight, margins = ctx.saved_tensors
-        grad = grad * ctx.growth
-        grad_weight = grad * _kept(margins) if ctx.needs_input_grad[0] else None
-        return grad_weight, grad.mul_(weight), None
+        margins = soft.detach() - torch.rand_like(soft) if drawn else self.scores.detach()
+        kept = margins.sign().relu_()  # Comparing and casting isn't vectorised on the CPU.
+        # Straight through: the value of `kept`, with the gradient of `soft`.
+        return (weight * _growth(kept) * (soft - soft.detach()).add_(kept)).to(weight.dtype)
 
 
 def masks(model: nn.Module) -> dict[str, Tensor]:
@@ -178,9 +160,5 @@ def initial_weight(initial: Mapping[str, Tensor], name: str, like: Tensor) -> Te
     return initial[key].to(like)
 
 
-def _kept(margins: Tensor) -> Tensor:
-    return margins.sign().relu_()  # Comparing and casting isn't vectorised on the CPU.
-
-
 def _growth(kept: Tensor) -> Tensor:
-    return kept.numel() / kept.sum().clamp(min=1)
+    return kept.numel() / kept.sum(dtype=torch.float32).clamp(min=1)

@@ -101,7 +101,9 @@ def test_padding_is_blanked_as_it_would_be_skipped():
     x[~mask], results = torch.nan, []
     for inputs in {"x": x, "mask": mask}, {"x": x[mask]}:
         controller = LagrangianComputeController(twin := copy.deepcopy(layer), 0.5)
-        (twin(**inputs).float().sum() + (penalty := controller.penalty())).backward()
+        y = twin(**inputs).float()
+        lengths = y.square().sum(1).sqrt()  # whose gradient is NaN for padding
+        (lengths.sum() + (penalty := controller.penalty())).backward()
         controller.step()
         results.append((penalty, controller.state_dict(), [p.grad for p in twin.parameters()]))
     torch.testing.assert_close(*results)
