@@ -5,7 +5,6 @@ python benchmarks/conversion.py --model MODEL --data DATA --unlike OTHER_DATA --
 
 import copy
 import inspect
-import math
 import sys
 import time
 from collections.abc import Iterator
@@ -45,9 +44,7 @@ def fixed_share(model: nn.Module, budget: float, static: bool) -> Iterator[None]
 
     def route(router: BiddingRouter, _: object, routing: Routing) -> Routing:
         rank = torch.arange(router.num_experts, 0, -1.0).to(routing.bids).expand_as(routing.bids)
-        won = highest(
-            rank if static else routing.bids, math.ceil(budget * router.num_experts - 1e-6)
-        )
+        won = highest(rank if static else routing.bids, round(budget * router.num_experts))
         return Routing(routing.bids, won, won.float())
 
     with ExitStack() as stack:
@@ -146,7 +143,7 @@ def main(
     test, labels = task.read(data, "test", test_samples)
     print(f"{hardware()}. Quality is {task.measure}.")
 
-    def measure(title: str, model: nn.Module, batches: list[Batch], original: Tensor) -> None:
+    def measure(title: str, model: nn.Module, batches: list[Batch], original: Tensor) -> float:
         with bidroute.track(model) as usage:
             outputs = task.outputs(model, batches)
         truth = labels if batches is test else None
@@ -156,6 +153,7 @@ def main(
             f"{title}: {ours:.4g} (stock {stock:.4g}) at compute {usage.compute:.3f}; {flops}",
             flush=True,
         )
+        return usage.compute
 
     if "quality" in parts:
         fitting, start = task.fitting(data), time.perf_counter()
@@ -174,14 +172,14 @@ def main(
         held_out = test, task.outputs(task.model, test)
         for budget in budgets[::-1]:
             bidroute.set_compute(converted, budget)
-            measure(f"bids at {budget}", converted, *held_out)
+            spent = measure(f"bids at {budget}", converted, *held_out)
         others, _ = task.read(unlike, "test", max(test_samples // 5, 16))
         measure("unlike data", converted, others, task.outputs(task.model, others))
-        with fixed_share(converted, target, static=False):
+        with fixed_share(converted, spent, static=False):
             measure("top-k", converted, *held_out)
         with autocast():
-            static = pruned(task, fitting, target, steps, tune_steps)
-        with fixed_share(static, target, static=True):
+            static = pruned(task, fitting, spent, steps, tune_steps)
+        with fixed_share(static, spent, static=True):
             measure("static pruning", static, *held_out)
     if "speed" in parts:
         converted = bidroute.hf.from_pretrained(out / "model").to(DEVICE)

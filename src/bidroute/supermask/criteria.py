@@ -61,8 +61,8 @@ def select(
     for names in [[name] for name in finals] if scope == "layer" else [list(finals)]:
         i = _joined(initial_weight(initial, name, finals[name]) for name in names)
         f = _joined(finals[name] for name in names)
-        alive = _joined(before.get(name, torch.ones_like(finals[name])) for name in names).nonzero()
-        alive = alive.squeeze(1)[torch.randperm(len(alive), generator=generator, device="cpu")]
+        alive = _joined(before.get(name, torch.ones_like(finals[name])) for name in names)
+        alive = alive.nonzero().squeeze(1)
         count, kept = min(round(share * len(f)), len(alive)), torch.zeros_like(f, dtype=torch.bool)
         if count:
             pair = i[alive], f[alive]
@@ -72,10 +72,19 @@ def select(
                     f"The criterion must give {names} one score a weight and no NaN: shape "
                     f"{list(alive.shape)}, got {list(scores.shape)} with {scores.isnan().sum()} NaN"
                 )
-            kept[alive[scores.argsort(descending=True, stable=True)[:count]]] = True
+            kept[alive] = _highest(scores, count, generator)
         for name, part in zip(names, kept.split([finals[n].numel() for n in names]), strict=True):
             chosen[name] = part.view(finals[name].shape).to(finals[name].device, copy=True)
     return chosen
+
+
+def _highest(scores: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """Mark the `count` highest scores, with ties at the cut broken at random."""
+    scores = scores if scores.is_floating_point() else scores.double()
+    cut = scores.kthvalue(len(scores) + 1 - count).values
+    marked, ties = scores > cut, (scores == cut).nonzero().squeeze(1)
+    lucky = torch.randperm(len(ties), generator=generator, device="cpu")[: count - marked.sum()]
+    return marked.index_fill_(0, ties[lucky], True)
 
 
 def _joined(tensors: Iterable[Tensor]) -> Tensor:
