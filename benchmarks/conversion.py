@@ -105,7 +105,7 @@ def pruned(
 ) -> nn.Module:
     """Static pruning's model: units in order of importance, trained as long as `convert` trains."""
     model = copy.deepcopy(task.model).requires_grad_(False)
-    run = torch.no_grad()(partial(task.forward, model))
+    run = torch.no_grad()(partial(task.imitated, model))
     splits = replace_layers(model, run, fitting[:16], None, 24, 1, "attention_mask", ExitStack())
     total = steps + tune_steps
     first = min(total // 3, steps)
@@ -114,8 +114,8 @@ def pruned(
         for step, batch in zip(range(first, total), cycle(fitting), strict=False):
             parameters = [p.requires_grad_() for p in tuner.prepare(step)]
             with torch.no_grad():
-                expected = task.forward(task.model, batch)
-            loss = distance(task.loss, model, partial(task.forward, model, batch), expected)
+                expected = task.imitated(task.model, batch)
+            loss = distance(task.loss, model, partial(task.imitated, model, batch), expected)
             grads = dict(zip(parameters, torch.autograd.grad(loss, parameters), strict=True))
             tuner.update(step, grads, min(1, 2 - 2 * step / total))
     return model
@@ -163,7 +163,7 @@ def main(
                 copy.deepcopy(task.model),
                 fitting,
                 target_compute=target,
-                forward=task.forward,
+                forward=task.imitated,
                 **options,
             )
         print(f"Converted in {time.perf_counter() - start:.0f} s")

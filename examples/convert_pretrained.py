@@ -94,7 +94,7 @@ def main(
             steps=steps,
             tune_steps=tune_steps,
             loss=task.loss,
-            forward=task.forward,
+            forward=task.imitated,
         )
     converted.save_pretrained(out / "model")
     picture(task, converted, test[0]).savefig(out / "items.png")

@@ -27,10 +27,19 @@ class Task:
 
     @property
     def loss(self) -> str:
-        return "mse" if self.measure == "cosine" else "kl"
+        return "mse" if self.measure == "cosine" or self.tokenizer is None else "kl"
 
     def fitting(self, data: str) -> list[Batch]:
-        return self.read(data, "train", 2048 if self.tokenizer is None else 16384)[0]
+        return self.read(data, "train", 3072 if self.tokenizer is None else 16384)[0]
+
+    def imitated(self, model: nn.Module, batch: Batch) -> Tensor:
+        """What conversion keeps close. For images, the head's input says more than ten logits."""
+        if self.tokenizer is not None:
+            return self.forward(model, batch)
+        inputs = []
+        with model.classifier.register_forward_pre_hook(lambda _, args: inputs.extend(args)):
+            model(**batch)
+        return inputs[0]
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
         """Logits, or for embeddings the mean over real tokens."""

@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from bidroute.conversion.discovery import Site
@@ -56,7 +57,8 @@ class ConvertedLayer(Recorded):
                 "that holds both, or this one's mixture."
             )
         out: Tensor = self.mixture(self.inputs.tensors.pop())
-        return out + self.bias.to(out.dtype)
+        bias = self.bias.to(out.dtype)
+        return out + bias if torch.is_grad_enabled() else out.add_(bias)
 
 
 def install(model: nn.Module, site: Site, layer: ConvertedLayer, undo: ExitStack) -> None:

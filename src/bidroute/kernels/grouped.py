@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from bidroute.kernels import memory
+from bidroute.kernels import memory, private
 from bidroute.kernels.activations import ACTIVATIONS
 from bidroute.kernels.job import Gradients, Job, Parameters
 from bidroute.kernels.plan import Block, make_plan
@@ -15,11 +15,7 @@ def forward(job: Job, keep: bool) -> tuple[Tensor, Tensor]:
     x, won, weights, parameters, activation, _ = job
     plan = make_plan(x, won, parameters)
     scales = plan.pick(weights).to(x.dtype).unsqueeze(1)
-    out = memory.empty(x, len(x), parameters.down.shape[1])
-    if parameters.down_bias is None:
-        out.zero_()
-    else:  # One thin product is cheaper than a pass over every winner's output.
-        torch.mm((weights * won).to(x.dtype), parameters.down_bias.to(x.dtype), out=out)
+    out = _down_biases(job)
     kept = memory.empty(x, len(scales) if keep else 0, parameters.up.shape[1])
     for block in plan.blocks:
         items, scale = block.items, scales[block.slots]
@@ -66,6 +62,17 @@ def backward(job: Job, grad: Tensor, kept: Tensor, needs: list[bool]) -> Gradien
         # A padding slot holds the same value as the winner that it repeats.
         grad_weights = torch.zeros_like(weights).index_put_((plan.items, plan.experts), grad_scales)
     return [grad_x, grad_weights, *grad_parameters]
+
+
+def _down_biases(job: Job) -> Tensor:
+    """What the down biases add. One thin product is cheaper than a pass over every winner."""
+    x, bias = job.x, job.parameters.down_bias
+    if bias is None:
+        return memory.empty(x, len(x), job.parameters.down.shape[1]).zero_()
+    scales, bias = (job.weights * job.won).to(x.dtype), bias.to(x.dtype)
+    # oneDNN compiles a kernel for each new number of items, which only many of them repay.
+    many = len(x) >= 512 and private.allows_linear(x)
+    return private.linear(scales, bias.T) if many else scales @ bias
 
 
 def _up(block: Block, rows: Tensor, parameters: Parameters, out: Tensor | None = None) -> Tensor:
