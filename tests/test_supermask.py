@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -166,6 +167,11 @@ def test_saving_and_baking_keep_the_outputs(build, tmp_path):
     baked = supermask.bake(copy.deepcopy(model))
     assert_close(baked(x), model(x))
     assert (type(baked[3]), baked.state_dict().keys()) == (nn.Linear, network().state_dict().keys())
+
+
+def test_masks_saved_in_format_1_still_open():
+    layer = supermask.load(nn.Linear(3, 2), Path(__file__).parent / "saved" / "format-1-masks.pt")
+    assert_close(layer.weight, torch.tensor([[0, 0, -1.425556], [-1.274684, 0, 0]]))
 
 
 def mixture(count):

@@ -1,5 +1,9 @@
 """PyTorch routing layers in which experts bid for each input and compute has a price."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from bidroute.calibration import calibrate, set_compute
 from bidroute.controller import LagrangianComputeController
 from bidroute.conversion import convert, restore
@@ -28,3 +32,11 @@ __all__ = [
     "set_compute",
     "track",
 ]
+
+if not TYPE_CHECKING:  # A checker should still catch a misspelt name.
+
+    def __getattr__(name: str) -> ModuleType:
+        """Import a submodule when it is first used, since some are slow or need an extra."""
+        if name not in ("hf", "lightning", "plot", "supermask"):
+            raise AttributeError(f"module 'bidroute' has no attribute {name!r}")
+        return importlib.import_module(f"bidroute.{name}")
