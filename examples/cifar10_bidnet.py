@@ -59,6 +59,10 @@ class Config:
     data: str = "uoft-cs/cifar10"
     out: Path | None = None
 
+    def __post_init__(self) -> None:
+        if empty := [name for name, value in vars(self).items() if value is None and name != "out"]:
+            raise SystemExit(f"{', '.join(empty)} has no value. Give it one, or leave it out.")
+
 
 @torch.no_grad()
 def evaluate(model: BidNet, split: Split) -> tuple[dict[str, float], bidroute.LayerUsage]:

@@ -100,6 +100,12 @@ def test_a_bad_config_is_named(line, tmp_path, capsys):
     assert line.split(":")[0] in capsys.readouterr().err.partition("error")[2]
 
 
+def test_an_empty_value_in_a_config_is_named(tmp_path):
+    (tmp_path / "c.yaml").write_text("routing_type:")
+    with pytest.raises(SystemExit, match="routing_type has no value"):
+        config("--config", tmp_path / "c.yaml")
+
+
 def test_data_that_cannot_be_had_says_what_to_do(tmp_path):
     with pytest.raises(SystemExit, match="pass their folder as --data"):
         train_bidnet("dense", tmp_path, tmp_path / "out")
