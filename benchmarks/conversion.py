@@ -128,6 +128,7 @@ def main(
     budgets: list[float],
     steps: int = 200,
     tune_steps: int = 0,
+    num_experts: int = 24,
     test_samples: int = 1000,
     parts: tuple[Literal["quality", "speed"], ...] = ("quality", "speed"),
     out: Path = Path("runs/conversion"),
@@ -157,12 +158,13 @@ def main(
 
     if "quality" in parts:
         fitting, start = task.fitting(data), time.perf_counter()
-        options = {"steps": steps, "tune_steps": tune_steps, "loss": task.loss}
+        options = {"steps": steps, "tune_steps": tune_steps, "num_experts": num_experts}
         with autocast():
             converted = bidroute.convert(
                 copy.deepcopy(task.model),
                 fitting,
                 target_compute=target,
+                loss=task.loss,
                 forward=task.imitated,
                 **options,
             )

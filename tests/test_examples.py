@@ -101,7 +101,7 @@ def test_a_bad_config_is_named(line, tmp_path, capsys):
 
 
 def test_an_empty_value_in_a_config_is_named(tmp_path):
-    (tmp_path / "c.yaml").write_text("routing_type:")
+    (tmp_path / "c.yaml").write_text("routing_type:\nepochs: 3")
     with pytest.raises(SystemExit, match="routing_type has no value"):
         config("--config", tmp_path / "c.yaml")
 
