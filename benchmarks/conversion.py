@@ -92,9 +92,9 @@ def speeds(task: Task, models: dict[str, nn.Module], test: list[Batch]) -> list[
         cases["decoding 16 tokens"] = decode, test
     rows = []
     for case, (run, batches) in cases.items():
-        stream = cycle(batches)
+        stream = (batch for batch in cycle(batches) for _ in models)  # Lengths differ by batch.
         calls = {name: partial(run, model) for name, model in models.items()}
-        times = interleaved(calls, partial(next, stream), seconds=6, warm_up=2)
+        times = interleaved(calls, partial(next, stream), seconds=8, warm_up=2, rounds=9)
         rows.append({"case": case, **times, "stock ÷ ours": times["stock"] / times["ours"]})
         rows[-1]["same kernels ÷ ours"] = times["same kernels"] / times["ours"]
     return rows
