@@ -108,11 +108,11 @@ def pruned(
     run = torch.no_grad()(partial(task.imitated, model))
     splits = replace_layers(model, run, fitting[:16], None, 24, 1, "attention_mask", ExitStack())
     total = steps + tune_steps
-    first = min(total // 3, steps)
-    tuner = Tuner(splits, first, steps, TUNE_LR)
+    tuner = Tuner(splits, steps, tune_steps, TUNE_LR, run(fitting[0]).shape[-1])
     with fixed_share(model, budget, static=True):
-        for step, batch in zip(range(first, total), cycle(fitting), strict=False):
-            parameters = [p.requires_grad_() for p in tuner.prepare(step)]
+        for step, batch in zip(range(total), cycle(fitting), strict=False):
+            if not (parameters := [p.requires_grad_() for p in tuner.prepare(step)]):
+                continue
             with torch.no_grad():
                 expected = task.imitated(task.model, batch)
             loss = distance(task.loss, model, partial(task.imitated, model, batch), expected)

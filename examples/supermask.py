@@ -136,9 +136,9 @@ def main(
     data: str = "ylecun/mnist",
     out: Path = Path("runs/supermask"),
     network: Literal["fc", "conv2", "conv4", "conv6"] = "fc",
-    steps: PositiveInt = 4000,
+    steps: PositiveInt = 2000,
     ticket_steps: PositiveInt = 700,
-    mask_steps: PositiveInt = 6000,
+    mask_steps: PositiveInt = 8000,
     keep: tuple[ClosedUnitInterval, ...] = (0.3, 0.1, 0.03),
     seeds: PositiveInt = 2,
 ) -> None:

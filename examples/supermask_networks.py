@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from hardware import DEVICE, autocast
 from image_data import Data, Split
-from torch import nn
+from torch import Tensor, nn
 
 from bidroute import LagrangianComputeController
 
@@ -22,7 +22,7 @@ class Network(NamedTuple):
 
 
 NETWORKS = {
-    "fc": Network([], [300, 100], 1.2e-3, 5e-3, 240),
+    "fc": Network([], [300, 100], 1.2e-3, 3e-3, 240),
     "conv2": Network([64], [256, 256], 2e-4, 1.5e-3, 120),
     "conv4": Network([64, 128], [256, 256], 3e-4, 1.5e-3, 120),
     "conv6": Network([64, 128, 256], [256, 256], 3e-4, 1.5e-3, 120),
@@ -55,6 +55,13 @@ def build(network: Network, data: Data) -> nn.Module:
     return model.to(DEVICE)
 
 
+def varied(x: Tensor, step: int) -> Tensor:
+    """Mirror every other batch of photos. Move digits by up to a pixel."""
+    if x.shape[1] == 3:
+        return x.flip(-1) if step % 2 else x
+    return x.roll((step % 3 - 1, step // 3 % 3 - 1), (2, 3))
+
+
 def train(
     model: nn.Module,
     split: Split,
@@ -65,7 +72,7 @@ def train(
     smooth: bool = False,
     controller: LagrangianComputeController | None = None,
 ) -> nn.Module:
-    """Adam, with a falling rate. `smooth` adds momentum, label smoothing and mirrored photos."""
+    """Adam, with a falling rate. `smooth` adds momentum, label smoothing and `varied` images."""
     parameters = [p for p in model.train().parameters() if p.requires_grad]
     optimizer = torch.optim.Adam(parameters, lr, (0.97 if smooth else 0.9, 0.999), fused=True)
     epochs = range(steps * batch_size // len(split.labels) + 1)
@@ -73,8 +80,7 @@ def train(
     for step, rows in enumerate(order.split(batch_size)[:steps]):
         optimizer.param_groups[0]["lr"] = lr * min(1, 2 - 2 * step / steps)
         x, y = split.images[rows], split.labels[rows]
-        if smooth and x.shape[1] == 3 and step % 2:
-            x = x.flip(-1)
+        x = varied(x, step) if smooth else x
         with autocast():
             loss = F.cross_entropy(model(x), y, label_smoothing=0.1 * smooth)
         (loss + controller.penalty() if controller else loss).backward()

@@ -218,6 +218,15 @@ def test_a_model_with_no_mlp_is_refused():
         quickly(nn.Linear(4, 4), torch.randn(5, 4))
 
 
+@pytest.mark.parametrize(("outputs", "learns"), [(2, False), (40, True)])
+def test_stand_ins_learn_only_from_a_wide_output_and_keep_full_compute_exact(outputs, learns):
+    original, x = nn.Sequential(Own(), nn.Linear(16, outputs)).eval(), torch.randn(256, 16)
+    short, long = (quickly(copy.deepcopy(original), x, steps=steps) for steps in (2, 30))
+    assert torch.equal(short[0].narrow.bias, long[0].narrow.bias) != learns
+    set_compute(long, 1)
+    assert_close(long(x), original(x))
+
+
 def test_one_huge_item_does_not_spoil_the_rest():
     original, x, errors = Own().eval(), torch.randn(512, 16), []
     original.norm = nn.Identity()

@@ -14,7 +14,7 @@ from bidroute.batches import Forward, call, endless
 from bidroute.conversion.replacing import replace_layers
 from bidroute.conversion.surgery import unfuse
 from bidroute.conversion.tuning import Tuner
-from bidroute.distillation import DISTANCES
+from bidroute.distillation import DISTANCES, main_tensor
 from bidroute.fitting import fit
 from bidroute.probing import evaluating
 
@@ -89,8 +89,8 @@ def convert(
                 "Tuning's small updates would vanish in 16-bit weights. Convert model.float(), "
                 "under torch.autocast if you like, and cast it back afterwards."
             )
-        total = steps + tune_steps
-        tuner = Tuner(splits, min(total // 3, steps), steps, tune_lr)
+        total, outputs = steps + tune_steps, main_tensor(run(sample[0])).shape[-1]
+        tuner = Tuner(splits, steps, tune_steps, tune_lr, outputs)
         fit(model, stream, target, total, loss, forward, teacher=teacher, companion=tuner)
         undo.pop_all()
     return model

@@ -8,21 +8,24 @@ from bidroute.experts import FeedForwardExperts
 
 # The peak rate of a stand-in, in units of its expert's spread.
 _STAND_IN_LR = 0.03
+# With fewer outputs, as a classifier's few logits, the stand-ins learn more noise than signal.
+_MIN_OUTPUTS = 32
 
 
 class Tuner:
     """What `convert` trains besides the bids.
 
-    From the step `stand_ins_from`, the constant that stands in for each skipped expert. It starts
-    as the mean output, but an expert is skipped when its output is unusually small. The layer's
-    bias makes up for every change, so with every expert on nothing changes.
-    From the step `weights_from`, the experts' weights too.
+    After a third of all steps, the constant that stands in for each skipped expert. It starts as
+    the mean output, but an expert is skipped when its output is unusually small. The layer's bias
+    makes up for every change, so with every expert on nothing changes.
+    In the `tune_steps` that follow `steps`, the experts' weights too.
     """
 
     def __init__(
-        self, splits: list[Split], stand_ins_from: int, weights_from: int, lr: float
+        self, splits: list[Split], steps: int, tune_steps: int, lr: float, outputs: int
     ) -> None:
-        self._starts = stand_ins_from, weights_from
+        total = steps + tune_steps
+        self._starts = min(total // 3, steps) if outputs >= _MIN_OUTPUTS else total, steps
         self._biases: list[tuple[Tensor, Tensor]] = []
         self._weights: list[Tensor] = []
         for layer, _ in splits:
@@ -52,7 +55,8 @@ class Tuner:
         for weight in self._weights:
             weight.grad = grads[weight].contiguous() if weight in grads else None
         for offsets, (bias, own) in zip(self._offsets, self._biases, strict=True):
-            offsets.grad = _precise(grads[own]).contiguous() - grads[bias]
+            if own in grads:
+                offsets.grad = _precise(grads[own]).contiguous() - grads[bias]
         for index, group in enumerate(self._optimizer.param_groups):
             warmth = min((step + 1 - self._starts[index == 0]) / 10, pace)
             group["lr"] = self._peaks[index] * max(warmth, 0)
