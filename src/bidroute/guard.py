@@ -10,7 +10,7 @@ from torch import nn
 NOTICE = "load this model with bidroute.hf.from_pretrained"
 
 
-def guard_saving(routed: type[nn.Module]) -> None:
+def guard_saving(routed: type) -> None:
     """If transformers is loaded, have `save_pretrained` guard models with a `routed` layer.
 
     A layer that is put in by hand cannot see its model, and transformers offers no hook on saving.
@@ -20,7 +20,7 @@ def guard_saving(routed: type[nn.Module]) -> None:
 
 
 @functools.cache
-def _wrap_saving(base: Any, routed: type[nn.Module]) -> None:
+def _wrap_saving(base: Any, routed: type) -> None:
     save = base.save_pretrained
 
     @functools.wraps(save)
