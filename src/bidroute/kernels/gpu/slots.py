@@ -95,7 +95,7 @@ def _place(
     items, experts, wins = _chunk(won, N, E, MOST, HEIGHT, WIDTH)
     running_loads += experts * CHUNKS
     loads = tl.load(running_loads + CHUNKS - 1, experts < E, other=0)
-    before = tl.load(running_loads + chunk - 1, (experts < E) & (chunk > 0), other=0)
+    before = tl.load(running_loads + chunk - 1, experts < tl.where(chunk > 0, E, 0), other=0)
     ends = tl.cumsum(loads, 0)
     slots = (ends - loads + before)[None, :] + tl.cumsum(wins, 0) - 1
     tl.store(slot_items + slots, items[:, None].to(tl.int32), wins > 0)
