@@ -25,7 +25,7 @@ from bidroute import BiddingRouter, Routing
 from bidroute.conversion.replacing import replace_layers
 from bidroute.conversion.surgery import ConvertedLayer, Handover
 from bidroute.conversion.tuning import Tuner
-from bidroute.distillation import distance
+from bidroute.fitting.losses import distance
 from bidroute.kernels import private, use_triton
 from bidroute.routers.base import highest
 

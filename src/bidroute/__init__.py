@@ -4,15 +4,15 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from bidroute.calibration import calibrate, set_compute
-from bidroute.controller import LagrangianComputeController
 from bidroute.conversion import convert, restore
 from bidroute.experts import FeedForwardExperts
-from bidroute.fitting import fit_bids
-from bidroute.masks import bind_mask
-from bidroute.mixture import MixtureOfExperts
+from bidroute.fitting.loop import fit_bids
+from bidroute.layers.masks import bind_mask
+from bidroute.layers.mixture import MixtureOfExperts
+from bidroute.pricing.calibration import calibrate, set_compute
+from bidroute.pricing.controller import LagrangianComputeController
+from bidroute.pricing.usage import LayerUsage, Usage, track
 from bidroute.routers import BiddingRouter, DenseRouter, Routing, TopKRouter
-from bidroute.usage import LayerUsage, Usage, track
 
 __all__ = [
     "BiddingRouter",

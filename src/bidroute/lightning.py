@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from bidroute.controller import LagrangianComputeController
+from bidroute.pricing.controller import LagrangianComputeController
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer

@@ -3,7 +3,8 @@ import torch
 from architectures import DENSE
 from builders import DIM, Stack, assert_same, make_layer, make_stack, mlp, snapshot
 
-from bidroute import bind_mask, convert, records, restore, set_compute
+from bidroute import bind_mask, convert, restore, set_compute
+from bidroute.layers import records
 
 
 @pytest.mark.parametrize("name", ["bert", "t5-gated"])

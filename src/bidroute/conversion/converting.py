@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from bidroute import checks
-from bidroute.batches import Forward, call, endless
+from bidroute._utils import checks
+from bidroute._utils.batches import Forward, call, endless
+from bidroute._utils.probing import evaluating
 from bidroute.conversion.replacing import replace_layers
 from bidroute.conversion.surgery import unfuse
 from bidroute.conversion.tuning import Tuner
-from bidroute.distillation import DISTANCES, main_tensor
-from bidroute.fitting import fit
-from bidroute.probing import evaluating
+from bidroute.fitting.loop import fit
+from bidroute.fitting.losses import DISTANCES, main_tensor
 
 _STATISTICS_BATCHES = 16
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bidroute.kernels import ACTIVATIONS
-from bidroute.mixture import MixtureOfExperts
+from bidroute.layers.mixture import MixtureOfExperts
 
 _ROWS = 256
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from bidroute._utils.precision import linear_dtype
+from bidroute._utils.progress import say
 from bidroute.conversion.discovery import Site, discover, matrix, mismatch
 from bidroute.conversion.splitting import Activations, Split, split
 from bidroute.conversion.surgery import install
-from bidroute.distillation import main_tensor
-from bidroute.masks import attach_mask, real_positions
-from bidroute.precision import linear_dtype
-from bidroute.progress import say
+from bidroute.fitting.losses import main_tensor
+from bidroute.layers.masks import attach_mask, real_positions
 
 # Rounding grows with depth, so a whole model may differ by more than one layer.
 _WHOLE_MODEL = 5

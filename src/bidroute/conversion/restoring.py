@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bidroute import records
 from bidroute.conversion.discovery import Site
 from bidroute.conversion.surgery import ConvertedLayer, absolute, install, replace, unfuse
 from bidroute.experts import FeedForwardExperts
-from bidroute.guard import guard_config
-from bidroute.masks import bind
-from bidroute.mixture import MixtureOfExperts
+from bidroute.layers import records
+from bidroute.layers.guard import guard_config
+from bidroute.layers.masks import bind
+from bidroute.layers.mixture import MixtureOfExperts
 from bidroute.routers import BiddingRouter, DenseRouter, GateRouter, TopKRouter
 
 _PARTS = {

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from bidroute._utils.precision import without_autocast
 from bidroute.conversion.discovery import Site, matrix
 from bidroute.conversion.grouping import group
 from bidroute.conversion.surgery import ConvertedLayer
 from bidroute.experts import FeedForwardExperts
-from bidroute.mixture import MixtureOfExperts
-from bidroute.precision import without_autocast
+from bidroute.layers.mixture import MixtureOfExperts
 from bidroute.routers import BiddingRouter
 
 # How many items, and how many activations, to keep of one layer.

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bidroute._utils.threads import PerThread
 from bidroute.conversion.discovery import Site
-from bidroute.mixture import MixtureOfExperts
-from bidroute.records import Recorded
-from bidroute.threads import PerThread
+from bidroute.layers.mixture import MixtureOfExperts
+from bidroute.layers.records import Recorded
 
 
 class Handover(nn.Module):

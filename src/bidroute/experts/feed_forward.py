@@ -7,8 +7,9 @@ from einops import repeat
 from torch import Tensor, nn
 from torch.types import Device
 
-from bidroute import checks, kernels
-from bidroute.precision import autocasts, linear_dtype
+from bidroute import kernels
+from bidroute._utils import checks
+from bidroute._utils.precision import autocasts, linear_dtype
 
 
 class FeedForwardExperts(nn.Module):

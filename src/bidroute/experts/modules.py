@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bidroute.precision import linear_dtype
-from bidroute.probing import evaluating, probe
+from bidroute._utils.precision import linear_dtype
+from bidroute._utils.probing import evaluating, probe
 
 
 class ExpertList(nn.ModuleList):

@@ -16,8 +16,8 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
 from bidroute.conversion.restoring import rebuild
-from bidroute.guard import guard_config
-from bidroute.records import Recorded
+from bidroute.layers.guard import guard_config
+from bidroute.layers.records import Recorded
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from bidroute import kernels
+from bidroute._utils.precision import linear_dtype
+from bidroute._utils.probing import evaluating
 from bidroute.conversion.discovery import activation_between, mismatch
 from bidroute.conversion.surgery import replace
 from bidroute.experts import FeedForwardExperts
-from bidroute.guard import guard_config
-from bidroute.masks import attach_mask
-from bidroute.mixture import MixtureOfExperts
-from bidroute.precision import linear_dtype
-from bidroute.probing import evaluating
+from bidroute.layers.guard import guard_config
+from bidroute.layers.masks import attach_mask
+from bidroute.layers.mixture import MixtureOfExperts
 from bidroute.routers import GateRouter
 
 

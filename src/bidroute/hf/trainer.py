@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainerState
 
-from bidroute.controller import LagrangianComputeController
+from bidroute.pricing.controller import LagrangianComputeController
 
 
 def add_controller(

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bidroute._utils.precision import without_autocast
 from bidroute.kernels import backends, dense, reference
 from bidroute.kernels.job import Job, Parameters
-from bidroute.precision import without_autocast
 
 _JOB = (
     "Tensor x, Tensor won, Tensor weights,"

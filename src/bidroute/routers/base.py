@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.types import Device
 
-from bidroute import checks
-from bidroute.precision import FullPrecisionBuffers, without_autocast
+from bidroute._utils import checks
+from bidroute._utils.precision import FullPrecisionBuffers, without_autocast
 
 # An expert starves below this share of an even load.
 _STARVING = 0.2

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.types import Device
 
-from bidroute import checks
+from bidroute._utils import checks
 from bidroute.routers.base import Routing, linear
 from bidroute.routers.priced import PricedRouter
 

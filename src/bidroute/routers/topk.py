@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from bidroute import checks
+from bidroute._utils import checks
 from bidroute.routers.base import Router, Routing, highest, linear
 
 

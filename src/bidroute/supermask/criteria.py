@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from bidroute import checks
+from bidroute._utils import checks
 from bidroute.supermask.masking import initial_weight, maskable, masks, weight_of
 
 # Each scores (i, f, k), where the k highest scores will be kept.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from bidroute import checks
+from bidroute._utils import checks
 from bidroute.supermask.masking import LearnedMask, maskable, put_mask, unmask
 
 

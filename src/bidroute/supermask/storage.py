@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bidroute.records import FORMAT, check_format
+from bidroute.layers.records import FORMAT, check_format
 from bidroute.supermask.masking import (
     Mask,
     check_fit,

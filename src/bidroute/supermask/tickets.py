@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bidroute import checks
+from bidroute._utils import checks
 from bidroute.supermask.criteria import select
 from bidroute.supermask.masking import (
     Mask,

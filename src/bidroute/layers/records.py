@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bidroute.guard import guard_saving
-from bidroute.precision import FullPrecisionBuffers
+from bidroute._utils.precision import FullPrecisionBuffers
+from bidroute.layers.guard import guard_saving
 
 FORMAT = 1
 KEY = "bidroute"

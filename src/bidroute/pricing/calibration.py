@@ -8,11 +8,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from bidroute import checks
-from bidroute.batches import Forward, call, take
-from bidroute.guard import guard_config
-from bidroute.market import MAX_PRICE, Demand, Market, demand_of, interpolate, sum_over_ranks
-from bidroute.probing import evaluating
+from bidroute._utils import checks
+from bidroute._utils.batches import Forward, call, take
+from bidroute._utils.probing import evaluating
+from bidroute.layers.guard import guard_config
+from bidroute.pricing.market import (
+    MAX_PRICE,
+    Demand,
+    Market,
+    demand_of,
+    interpolate,
+    sum_over_ranks,
+)
 from bidroute.routers.priced import DIAL_POINTS
 
 # How many batches fitting and tuning end by calibrating on.

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bidroute.market import Demand
-from bidroute.mixture import MixtureOfExperts
+from bidroute.layers.mixture import MixtureOfExperts
+from bidroute.layers.taps import Decision
+from bidroute.pricing.market import Demand
 from bidroute.routers import BiddingRouter, Routing
-from bidroute.taps import Decision
 
 # Beside the straight-through gradient, this much regression keeps the other budgets good.
 _REGRESSION_BESIDE = 0.3

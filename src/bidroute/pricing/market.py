@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from bidroute import checks
-from bidroute.mixture import MixtureOfExperts, routed_layers
+from bidroute._utils import checks
+from bidroute.layers.mixture import MixtureOfExperts, routed_layers
+from bidroute.layers.taps import Decision
 from bidroute.routers import PricedRouter, Router
-from bidroute.taps import Decision
 
 # Demand is binned by log(limit / price). Bins are this fine at the price and widen with distance.
 _BINS = 4096

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bidroute._utils.probing import probe
 from bidroute.experts import ExpertList, FeedForwardExperts
-from bidroute.probing import probe
 from bidroute.routers import Router
 
 

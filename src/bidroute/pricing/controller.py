@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from bidroute import checks
-from bidroute.guard import guard_config
-from bidroute.market import MAX_PRICE, Demand, Market, sum_over_ranks
-from bidroute.mixture import MixtureOfExperts
-from bidroute.penalty import Terms, balance_term, compute_term
+from bidroute._utils import checks
+from bidroute.layers.guard import guard_config
+from bidroute.layers.mixture import MixtureOfExperts
+from bidroute.layers.taps import Decision
+from bidroute.pricing.market import MAX_PRICE, Demand, Market, sum_over_ranks
+from bidroute.pricing.penalty import Terms, balance_term, compute_term
 from bidroute.routers import PricedRouter, Router, Routing
-from bidroute.taps import Decision
 
 # No one accumulates this many passes on purpose.
 _FORGOTTEN = 600

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bidroute.costs import router_flops
-from bidroute.mixture import MixtureOfExperts, routed_layers
-from bidroute.taps import Decision
+from bidroute.layers.costs import router_flops
+from bidroute.layers.mixture import MixtureOfExperts, routed_layers
+from bidroute.layers.taps import Decision
 
 
 class _Call(NamedTuple):

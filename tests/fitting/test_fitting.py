@@ -5,7 +5,8 @@ import torch
 from builders import DIM, Stack, assert_same, make_layer, snapshot
 from torch import nn
 
-from bidroute import BiddingRouter, calibrate, fit_bids, progress, set_compute, track
+from bidroute import BiddingRouter, calibrate, fit_bids, set_compute, track
+from bidroute._utils import progress
 
 
 class Specialist(nn.Module):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from bidroute.masks import real_positions
+from bidroute.layers.masks import real_positions
 
 DISTANCES = ("auto", "kl", "mse")
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bidroute.layers.taps import Decision
 from bidroute.routers import PricedRouter
-from bidroute.taps import Decision
 
 # How sharply the smoothed winner turns from 0 to 1, per unit of log(limit / price).
 _SHARPNESS = 4.0

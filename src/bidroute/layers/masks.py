@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from bidroute.guard import guard_config
-from bidroute.mixture import BoundMask, MixtureOfExperts, routed_layers
-from bidroute.taps import Decision, recomputing
-from bidroute.threads import PerThread
+from bidroute._utils.threads import PerThread
+from bidroute.layers.guard import guard_config
+from bidroute.layers.mixture import BoundMask, MixtureOfExperts, routed_layers
+from bidroute.layers.taps import Decision, recomputing
 
 
 def bind_mask(model: nn.Module, argument: str = "attention_mask") -> nn.Module:

@@ -10,15 +10,15 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from bidroute import checks
-from bidroute.batches import Forward, call, endless
-from bidroute.calibration import CALIBRATION_BATCHES, calibrate, priced_market, set_compute
-from bidroute.distillation import DISTANCES, distance
-from bidroute.market import Demand, Market
-from bidroute.probing import evaluating, frozen
-from bidroute.progress import progress
+from bidroute._utils import checks
+from bidroute._utils.batches import Forward, call, endless
+from bidroute._utils.probing import evaluating, frozen
+from bidroute._utils.progress import progress
+from bidroute.fitting.losses import DISTANCES, distance
+from bidroute.fitting.students import Student, masks, teach
+from bidroute.pricing.calibration import CALIBRATION_BATCHES, calibrate, priced_market, set_compute
+from bidroute.pricing.market import Demand, Market
 from bidroute.routers import BiddingRouter
-from bidroute.students import Student, masks, teach
 
 Loss: TypeAlias = str | Callable[[Any, Any], Tensor]
 

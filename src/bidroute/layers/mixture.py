@@ -8,15 +8,16 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 from torch import Tensor, nn
 
-from bidroute import checks, padding
-from bidroute.costs import CostMeter
+from bidroute._utils import checks
+from bidroute._utils.probing import probe
 from bidroute.experts import ExpertList, FeedForwardExperts
 from bidroute.experts.modules import zeros_from
 from bidroute.kernels.backends import asynchronous
-from bidroute.probing import probe
-from bidroute.records import Recorded
+from bidroute.layers import padding
+from bidroute.layers.costs import CostMeter
+from bidroute.layers.records import Recorded
+from bidroute.layers.taps import Decision, Taps
 from bidroute.routers import PricedRouter, Router, Routing
-from bidroute.taps import Decision, Taps
 
 
 class BoundMask(NamedTuple):
