@@ -4,6 +4,7 @@ import torch
 from builders import every_output
 
 from bidroute import FeedForwardExperts
+from bidroute.kernels import Job, Parameters
 
 
 def case(items, dim, hidden, count, density=0.4, dtype=torch.float64, **options):
@@ -12,6 +13,11 @@ def case(items, dim, hidden, count, density=0.4, dtype=torch.float64, **options)
     won = torch.rand(items, count) < 2 * density * torch.rand(count)
     weights = torch.rand(items, count, dtype=torch.promote_types(dtype, torch.float32))
     return experts, x, won, weights.requires_grad_()
+
+
+def job_of(experts, x, won, weights):
+    parameters = Parameters(experts.up, experts.down, experts.up_bias, experts.down_bias)
+    return Job(x, won, weights, parameters, experts.activation)
 
 
 def with_gradients(out, experts, x, weights):

@@ -8,9 +8,22 @@ Shapes in this package:
 """
 
 from bidroute.kernels.activations import ACTIVATIONS
-from bidroute.kernels.backends import use_triton
+from bidroute.kernels.choice import KERNELS, Kernel
 from bidroute.kernels.flops import register_flops
-from bidroute.kernels.job import Job, Parameters
+from bidroute.kernels.gpu import asynchronous, use_triton
+from bidroute.kernels.job import Gradients, Job, Needs, Parameters
 from bidroute.kernels.operator import feed_forward
 
-__all__ = ["ACTIVATIONS", "Job", "Parameters", "feed_forward", "register_flops", "use_triton"]
+__all__ = [
+    "ACTIVATIONS",
+    "KERNELS",
+    "Gradients",
+    "Job",
+    "Kernel",
+    "Needs",
+    "Parameters",
+    "asynchronous",
+    "feed_forward",
+    "register_flops",
+    "use_triton",
+]

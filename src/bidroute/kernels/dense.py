@@ -23,14 +23,19 @@ def suits(job: Job) -> bool:
 
 def feed_forward(job: Job) -> Tensor:
     """Run a job that this kernel `suits`, in plain differentiable torch."""
+    items = job.won[:, 0].nonzero().squeeze(1)
+    y = masked(job._replace(x=job.x[items], won=job.won[items], weights=job.weights[items]))
+    return y.new_zeros(len(job.x), y.shape[1]).index_copy_(0, items, y)
+
+
+def masked(job: Job) -> Tensor:
+    """Run every expert on every item, and count only the winners. No shape depends on them."""
     x, won, weights, parameters, activation, _ = job
     # Autocast would cache its casts, and miss an optimizer's update within one `with`.
     up, down, up_bias, down_bias = parameters.to(x.dtype)
-    items = won[:, 0].nonzero().squeeze(1)
-    rows, scales = x.index_select(0, items), weights.index_select(0, items).to(x.dtype)
-    pre = F.linear(rows, up.flatten(0, 1), None if up_bias is None else up_bias.flatten())
+    x = x.where(won.any(1, keepdim=True), 0)  # Padding may be NaN.
+    scales = weights.where(won, 0).to(x.dtype)
+    pre = F.linear(x, up.flatten(0, 1), None if up_bias is None else up_bias.flatten())
     hidden = ACTIVATIONS[activation](pre.unflatten(1, up.shape[:2])) * scales.unsqueeze(2)
     y = F.linear(hidden.flatten(1), rearrange(down, "e o h -> o (e h)"))
-    if down_bias is not None:
-        y = y.addmm(scales, down_bias)
-    return y.new_zeros(len(x), y.shape[1]).index_copy_(0, items, y)
+    return y if down_bias is None else y.addmm(scales, down_bias)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bidroute.kernels.job import Parameters
+from bidroute.kernels.job import Needs
+from bidroute.kernels.operator import Arguments
 
 
 @functools.cache
@@ -18,11 +19,15 @@ def register_flops() -> None:
     register_flop_formula(torch.ops.bidroute.feed_forward_backward, get_raw=True)(_backward_flops)
 
 
-def _forward_flops(x: Tensor, won: Tensor, weights: Tensor, *rest: Any, **_: Any) -> int:
-    return int(won.sum()) * Parameters(*rest[:4]).flops
+def _forward_flops(keep: bool, *flat: Any, **_: Any) -> int:
+    job = Arguments(*flat).job
+    return int(job.won.sum()) * job.parameters.flops
 
 
-def _backward_flops(x: Tensor, won: Tensor, weights: Tensor, *rest: Any, **_: Any) -> int:
-    (up, down), kept, (needs_x, _weights, needs_up, needs_down, *_biases) = rest[:2], *rest[6:8]
-    up_products, down_products = needs_x + needs_up + (len(kept) == 0), 1 + needs_down
-    return 2 * int(won.sum()) * int(up_products * up[0].numel() + down_products * down[0].numel())
+def _backward_flops(
+    grad: Tensor, kept: list[Tensor], flags: list[bool], *flat: Any, **_: Any
+) -> int:
+    arguments, needs = Arguments(*flat), Needs(*flags)
+    up = (needs.x + needs.up + (not kept)) * arguments.up[0].numel()
+    down = (1 + needs.down) * arguments.down[0].numel()
+    return 2 * int(arguments.won.sum()) * (up + down)

@@ -5,12 +5,16 @@ from torch import Tensor
 
 from bidroute.kernels import memory, private
 from bidroute.kernels.activations import ACTIVATIONS
-from bidroute.kernels.job import Gradients, Job, Parameters
+from bidroute.kernels.job import Gradients, Job, Needs, Parameters
 from bidroute.kernels.plan import Block, make_plan
 from bidroute.kernels.products import project, weight_gradient
 
 
-def forward(job: Job, keep: bool) -> tuple[Tensor, Tensor]:
+def refusal(job: Job) -> None:
+    return None
+
+
+def forward(job: Job, keep: bool) -> tuple[Tensor, list[Tensor]]:
     """Return the output, and the up projections [S, U] for `backward` (none unless `keep`)."""
     x, won, weights, parameters, activation, _ = job
     plan = make_plan(x, won, parameters)
@@ -23,10 +27,10 @@ def forward(job: Job, keep: bool) -> tuple[Tensor, Tensor]:
         pre = _up(block, rows, parameters, kept[block.slots] if keep else None)
         y = project(block, ACTIVATIONS[activation](pre).mul_(scale), parameters.down)
         _add_rows(out, items, y)
-    return out, kept
+    return out, [kept] if keep else []
 
 
-def backward(job: Job, grad: Tensor, kept: Tensor, needs: list[bool]) -> Gradients:
+def backward(job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradients:
     """Return the gradients of `x`, `weights`, `up`, `down` and `up_bias` that `needs` asks for."""
     x, won, weights, parameters, activation, _ = job
     plan = make_plan(x, won, parameters)
@@ -42,7 +46,7 @@ def backward(job: Job, grad: Tensor, kept: Tensor, needs: list[bool]) -> Gradien
     for block in plan.blocks:
         items, scale = block.items, scales[block.slots]
         rows, grad_y = x.index_select(0, items), grad.index_select(0, items)
-        pre = kept[block.slots] if len(kept) else _up(block, rows, parameters)
+        pre = kept[0][block.slots] if kept else _up(block, rows, parameters)
         hidden, through_activation = ACTIVATIONS[activation].with_backward(pre)
         grad_hidden = project(block, grad_y, parameters.down.mT)
         if grad_scales is not None:
@@ -61,7 +65,7 @@ def backward(job: Job, grad: Tensor, kept: Tensor, needs: list[bool]) -> Gradien
     if grad_scales is not None:
         # A padding slot holds the same value as the winner that it repeats.
         grad_weights = torch.zeros_like(weights).index_put_((plan.items, plan.experts), grad_scales)
-    return [grad_x, grad_weights, *grad_parameters]
+    return Gradients(grad_x, grad_weights, *grad_parameters)
 
 
 def _down_biases(job: Job) -> Tensor:

@@ -1,11 +1,9 @@
 """What every kernel takes."""
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-Gradients: TypeAlias = list[Tensor | None]
 
 
 class Parameters(NamedTuple):
@@ -38,3 +36,24 @@ class Job(NamedTuple):
     parameters: Parameters
     activation: str
     max_winners: int | None = None  # a promise that no item won more
+
+
+class Needs(NamedTuple):
+    """Which gradients a backward pass has to find."""
+
+    x: bool
+    weights: bool
+    up: bool
+    down: bool
+    up_bias: bool
+    down_bias: bool
+
+
+class Gradients(NamedTuple):
+    """Each is contiguous, in its tensor's dtype, or None if it isn't needed."""
+
+    x: Tensor | None
+    weights: Tensor | None
+    up: Tensor | None
+    down: Tensor | None
+    up_bias: Tensor | None

@@ -1,108 +1,159 @@
-"""`bidroute::feed_forward`: the kernels as one operator with a backward and shapes."""
+"""`bidroute::feed_forward`: the kernels as one operator with a backward and shapes.
 
-from typing import Any
+The operator and its backward each take their own arguments first, and then the `Arguments`.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from bidroute._utils.precision import without_autocast
-from bidroute.kernels import backends, dense, reference
-from bidroute.kernels.job import Job, Parameters
+from bidroute.kernels import dense, reference
+from bidroute.kernels.choice import KERNELS, choose
+from bidroute.kernels.job import Job, Needs, Parameters
 
-_JOB = (
-    "Tensor x, Tensor won, Tensor weights,"
-    " Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias, str activation"
+
+class Arguments(NamedTuple):
+    """A job and its kernel, flat as an operator needs them. The first six have gradients."""
+
+    x: Tensor
+    weights: Tensor
+    up: Tensor
+    down: Tensor
+    up_bias: Tensor | None
+    down_bias: Tensor | None
+    won: Tensor
+    activation: str
+    max_winners: int | None
+    kernel: str | None
+
+    @property
+    def job(self) -> Job:
+        parameters = Parameters(self.up, self.down, self.up_bias, self.down_bias)
+        return Job(self.x, self.won, self.weights, parameters, self.activation, self.max_winners)
+
+
+_ARGUMENTS = (
+    "Tensor x, Tensor weights, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias,"
+    " Tensor won, str activation, int? max_winners, str? kernel"
 )
-_HOW = "str backend='grouped', int? max_winners=None"
-torch.library.define("bidroute::feed_forward", f"({_JOB}, bool keep, {_HOW}) -> (Tensor, Tensor)")
+# Returns the output, and then whatever the kernel keeps for its backward.
+torch.library.define("bidroute::feed_forward", f"(bool keep, {_ARGUMENTS}) -> Tensor[]")
 torch.library.define(
     "bidroute::feed_forward_backward",
-    f"({_JOB}, Tensor grad, Tensor kept, bool[] needs, {_HOW}) -> Tensor[]",
+    f"(Tensor grad, Tensor[] kept, bool[] needs, {_ARGUMENTS}) -> Tensor[]",
 )
 
 
-def feed_forward(job: Job) -> Tensor:
-    """Run `job` on the best kernel for it."""
+def feed_forward(job: Job, kernel: str | None = None) -> Tensor:
+    """Run `job` on the kernel of that name in `KERNELS`, or else on the first that takes it.
+
+    Under `torch.func` and forward-mode AD it runs in plain differentiable torch instead.
+    """
     x, won, weights, parameters, activation, max_winners = job
-    backend = backends.choose(x)
-    if backend == "grouped" and dense.suits(job):
-        return dense.feed_forward(job)
-    trains = torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in (x, weights, *parameters)
+    if _transformed():
+        return _differentiable(job)
+    # What a kernel keeps has a size that depends on the data, so a compiled graph recomputes it.
+    # The graph also chooses its kernel as it runs, perhaps on another machine.
+    keep = False
+    if not torch.compiler.is_compiling():
+        named, kernel = kernel, choose(job, kernel)
+        if named is None and kernel == "torch" and dense.suits(job):
+            return dense.feed_forward(job)
+        keep = torch.is_grad_enabled() and any(
+            t is not None and t.requires_grad for t in (x, weights, *parameters)
+        )
+    tensors = x.contiguous(), weights.contiguous(), *parameters, won
+    results = torch.ops.bidroute.feed_forward.default(
+        keep, *tensors, activation, max_winners, kernel
     )
-    # The number of slots depends on the data, so a compiled graph recomputes them instead.
-    keep = trains and not torch.compiler.is_compiling()
-    inputs = x.contiguous(), won, weights.contiguous(), *parameters, activation
-    out: Tensor = torch.ops.bidroute.feed_forward.default(*inputs, keep, backend, max_winners)[0]
+    out: Tensor = results[0]
     return out
 
 
-def _unpack(
-    inputs: tuple[Any, ...], backend: str = "grouped", max_winners: int | None = None
-) -> tuple[backends.Kernel, Job]:
-    x, won, weights, up, down, up_bias, down_bias, activation = inputs
-    job = Job(x, won, weights, Parameters(up, down, up_bias, down_bias), activation, max_winners)
-    return backends.load(backend if len(x) else "grouped"), job
+def _transformed() -> bool:
+    """Whether `torch.func` or forward-mode AD is on. They would pass an operator by, silently."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def _forward(*args: Any, **how: Any) -> tuple[Tensor, Tensor]:
-    kernel, job = _unpack(args[:8], *args[9:], **how)
+def _differentiable(job: Job) -> Tensor:
+    # A graph can't branch on the winners, and under vmap they may differ by sample.
+    if torch.compiler.is_compiling() or torch.func.debug_unwrap(job.won).ndim > 2:
+        return dense.masked(job)
+    return reference.feed_forward(job)
+
+
+def _forward(keep: bool, *flat: Any) -> list[Tensor]:
+    arguments = Arguments(*flat)
+    job = arguments.job
     with without_autocast(job.x):
-        return kernel.forward(job, args[8])
+        out, kept = KERNELS[choose(job, arguments.kernel)].forward(job, keep)
+    return [out, *kept]
 
 
-def _backward(*args: Any, **how: Any) -> list[Tensor]:
-    (kernel, job), (grad, kept, needs) = _unpack(args[:8], *args[11:], **how), args[8:11]
-    bias = job.parameters.down_bias
+def _backward(grad: Tensor, kept: list[Tensor], flags: list[bool], *flat: Any) -> list[Tensor]:
+    arguments, needs = Arguments(*flat), Needs(*flags)
+    job, bias = arguments.job, arguments.down_bias
     with without_autocast(job.x):
-        grads = kernel.backward(job, grad.contiguous(), kept, needs)
+        kernel = KERNELS[choose(job, arguments.kernel)]
+        grads, grad_bias = kernel.backward(job, grad.contiguous(), kept, needs), None
         # The down bias adds `weights @ bias`, so two thin products do for every kernel.
-        if bias is not None and grads[1] is not None:
-            grads[1] += (grad @ bias.to(grad.dtype).T).where(job.won, 0)
-        if bias is not None and needs[5]:
-            grad = grad.where(job.won.any(1, True), 0)  # That of padding may be NaN.
-            grads.append(((job.weights * job.won).to(grad.dtype).T @ grad).to(bias.dtype))
-    return [g for g in grads if g is not None]
+        if bias is not None and grads.weights is not None:
+            grads.weights.add_((grad @ bias.to(grad.dtype).T).where(job.won, 0))
+        if bias is not None and needs.down_bias:
+            grad = grad.where(job.won.any(1, keepdim=True), 0)  # That of padding may be NaN.
+            grad_bias = (job.weights.where(job.won, 0).to(grad.dtype).T @ grad).to(bias.dtype)
+    return [g for g in (*grads, grad_bias) if g is not None]
 
 
-def _forward_shapes(
-    x: Tensor, won: Tensor, weights: Tensor, *rest: Any, **_: Any
-) -> tuple[Tensor, Tensor]:
-    up, down = rest[:2]
-    return x.new_empty(x.shape[0], down.shape[1]), x.new_empty(0, up.shape[1])
+def _forward_shapes(keep: bool, *flat: Any) -> list[Tensor]:
+    arguments = Arguments(*flat)
+    return [arguments.x.new_empty(arguments.x.shape[0], arguments.down.shape[1])]
 
 
-def _backward_shapes(x: Tensor, won: Tensor, weights: Tensor, *rest: Any, **_: Any) -> list[Tensor]:
-    tensors, needs = (x, weights, *rest[:4]), rest[7]
-    return [t.new_empty(t.shape) for t, need in zip(tensors, needs, strict=True) if need]
+def _backward_shapes(
+    grad: Tensor, kept: list[Tensor], needs: list[bool], *flat: Any
+) -> list[Tensor]:
+    return [t.new_empty(t.shape) for t in _needed(flat, needs)]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.activation, ctx.how = inputs[7], inputs[9:]
-    ctx.save_for_backward(*inputs[:7], output[1])
-    ctx.mark_non_differentiable(output[1])
+def _needed(flat: Any, needs: Any) -> list[Tensor]:
+    return [t for t, need in zip(flat, needs, strict=False) if need]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    (_keep, *tensors, activation, max_winners, kernel), (_out, *kept) = inputs, output
+    ctx.options, ctx.num_kept = (activation, max_winners, kernel), len(kept)
+    ctx.save_for_backward(*kept, *tensors)
+    ctx.mark_non_differentiable(*kept)
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    unused = (None,) * len(ctx.needs_input_grad)
+def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    _keep, *needs = ctx.needs_input_grad
+    grad, saved = grads[0], ctx.saved_tensors
     if grad is None:
-        return unused
-    x, won, weights, *parameters, kept = ctx.saved_tensors
-    needs = [ctx.needs_input_grad[0], *ctx.needs_input_grad[2:7]]
-    if torch.is_grad_enabled():  # create_graph=True: the gradients need a graph of their own.
-        # Views, because `weights` may itself depend on `x`, and that path is autograd's to add.
-        inputs: list[Any] = [t if t is None else t.view_as(t) for t in (x, weights, *parameters)]
-        job = Job(inputs[0], won, inputs[1], Parameters(*inputs[2:]), ctx.activation)
-        wanted = [t for t, need in zip(inputs, needs, strict=True) if need]
-        found = torch.autograd.grad(reference.feed_forward(job), wanted, grad, create_graph=True)
+        return (None,) * len(ctx.needs_input_grad)
+    kept, flat = saved[: ctx.num_kept], (*saved[ctx.num_kept :], *ctx.options)
+    if torch.is_grad_enabled() or _transformed():
+        found = _through_reference(grad, needs, flat)
     else:
-        found = torch.ops.bidroute.feed_forward_backward.default(
-            x, won, weights, *parameters, ctx.activation, grad, kept, needs, *ctx.how
-        )
-    grads = iter(found)
-    grad_x, *others = (next(grads) if need else None for need in needs)
-    return grad_x, None, *others, *unused[7:]
+        flags = needs[: len(Needs._fields)]
+        found = torch.ops.bidroute.feed_forward_backward.default(grad, kept, flags, *flat)
+    remaining = iter(found)
+    return None, *(next(remaining) if need else None for need in needs)
+
+
+def _through_reference(grad: Tensor, needs: list[bool], flat: Any) -> tuple[Tensor, ...]:
+    """Gradients that can be differentiated in turn."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views, because `weights` may itself depend on `x`, and that path is autograd's to add.
+        flat = [t.view_as(t) if need else t for t, need in zip(flat, needs, strict=True)]
+        out = reference.feed_forward(Arguments(*flat).job)
+    return torch.autograd.grad(out, _needed(flat, needs), grad, create_graph=create_graph)
 
 
 torch.library.impl("bidroute::feed_forward", "default", _forward)

@@ -21,7 +21,7 @@ def compile_a_training_step(gpu, dim, hidden, count, k, items, activation="swigl
     from triton.backends.compiler import GPUTarget
 
     from bidroute import FeedForwardExperts
-    from bidroute.kernels import Job, Parameters
+    from bidroute.kernels import Job, Needs, Parameters
     from bidroute.kernels.gpu import passes, tiles
 
     capability, shared = GPUS[gpu]
@@ -41,7 +41,7 @@ def compile_a_training_step(gpu, dim, hidden, count, k, items, activation="swigl
         job = Job(
             x, weights > 0, weights, Parameters(*experts.bfloat16().parameters()), activation, k
         )
-        passes.backward(job, *passes.forward(job, True), [True] * 6)
+        passes.backward(job, *passes.forward(job, True), Needs(*[True] * 6))
     return kernels
 
 

@@ -3,19 +3,30 @@ import torch
 from builders import assert_same
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import case, check, with_gradients
+from kernel_cases import case, check, job_of, with_gradients
 from torch.testing import assert_close
 
-from bidroute.kernels import ACTIVATIONS, Job, Parameters, backends, reference
+from bidroute.kernels import (
+    ACTIVATIONS,
+    KERNELS,
+    Job,
+    Needs,
+    Parameters,
+    asynchronous,
+    reference,
+    use_triton,
+)
+from bidroute.kernels.choice import choose
 
 HALF = {"dtype": torch.float16, "bias": True}
 
 
-def test_16_bit_jobs_go_to_triton_and_others_to_torch():
+def test_triton_takes_16_bit_jobs_while_it_is_on():
     dtypes = torch.bfloat16, torch.float16, torch.float32
-    assert [backends.choose(torch.ones(1, dtype=d)) for d in dtypes] == ["gpu", "gpu", "grouped"]
-    backends.use_triton(False)
-    assert backends.choose(torch.ones(1).half()) == "grouped"
+    jobs = [job_of(*case(3, 4, 4, 2, dtype=dtype)) for dtype in dtypes]
+    assert [choose(job) == "triton" for job in jobs] == [True, True, False]
+    use_triton(False)
+    assert choose(jobs[0]) != "triton"
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -75,9 +86,9 @@ def test_a_nan_stays_in_its_item():
 
 @pytest.mark.own_device  # On a GPU the assertion ends the process.
 def test_a_broken_promise_about_winners_is_an_error():
-    backends.use_triton()
+    use_triton()
     experts, *inputs = case(30, 20, 12, 4, density=100, **HALF)
-    if backends.choose(inputs[0]) != "gpu":
+    if not asynchronous(inputs[0]):
         pytest.skip("needs the interpreter")
     with pytest.raises(RuntimeError, match="max_winners"):
         experts(*inputs, max_winners=2)
@@ -93,11 +104,13 @@ def test_offsets_hold_past_2_to_the_31():
         return buffer.as_strided(t.shape, strides, start).copy_(t.detach())
 
     far = Parameters(strewn(experts.up, 1024), strewn(experts.down, 2048))
-    job, kernel = Job(strewn(x, 0), won, weights.detach(), far, "swiglu"), backends.load("gpu")
+    job, kernel = Job(strewn(x, 0), won, weights.detach(), far, "swiglu"), KERNELS["triton"]
     out, kept = kernel.forward(job, True)
     expected = reference.feed_forward(
         Job(x, won, weights, Parameters(*experts.parameters()), "swiglu")
     )
     wanted = torch.autograd.grad(expected, [x, weights, *experts.parameters()], out)
     assert_close(out, expected, atol=0.005, rtol=0.005)
-    assert_close(kernel.backward(job, out, kept, [True] * 6)[:4], wanted, atol=0.005, rtol=0.005)
+    assert_close(
+        kernel.backward(job, out, kept, Needs(*[True] * 6))[:4], wanted, atol=0.005, rtol=0.005
+    )

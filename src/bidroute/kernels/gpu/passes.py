@@ -9,39 +9,41 @@ from torch import Tensor
 from bidroute.kernels.activations import ACTIVATIONS
 from bidroute.kernels.gpu import products, tiles
 from bidroute.kernels.gpu.slots import Slots, lay_out, sum_items
-from bidroute.kernels.job import Gradients, Job
+from bidroute.kernels.job import Gradients, Job, Needs
 
 
-def forward(job: Job, keep: bool) -> tuple[Tensor, Tensor]:
-    """Return the output, and the up projections [S, U] for `backward` (none unless `keep`)."""
+def forward(job: Job, keep: bool) -> tuple[Tensor, list[Tensor]]:
+    """Return the output, and with `keep`, the up projections [S, U] and the slots."""
     x, (up, down, _, down_bias) = job.x, job.parameters
     with _on_device(x):
         slots = _lay_out(job)
-        kept = x.new_empty(len(slots.items) if keep else 0, up.shape[1])
+        pre = x.new_empty(len(slots.items), up.shape[1]) if keep else None
         hidden = x.new_empty(len(slots.items), down.shape[2])
-        _up(job, slots, kept if keep else None, hidden)
-        return _project(job, slots, hidden, down, down_bias), kept
+        _up(job, slots, pre, hidden)
+        return _project(job, slots, hidden, down, down_bias), [] if pre is None else [pre, *slots]
 
 
-def backward(job: Job, grad: Tensor, kept: Tensor, needs: list[bool]) -> Gradients:
+def backward(job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradients:
     """Return the gradients of `x`, `weights`, `up`, `down` and `up_bias` that `needs` asks for."""
     x, (up, down, up_bias, _) = job.x, job.parameters
     with _on_device(x):
-        slots = _lay_out(job, len(kept))
-        if not len(kept):
-            kept = x.new_empty(len(slots.items), up.shape[1])
-            _up(job, slots, kept, None)
-        hidden, grad_pre, grad_scales = _through_down(job, slots, grad, kept)
+        if kept:
+            pre, slots = kept[0], Slots(*kept[1:])
+        else:
+            slots = _lay_out(job)
+            pre = x.new_empty(len(slots.items), up.shape[1])
+            _up(job, slots, pre, None)
+        hidden, grad_pre, grad_scales = _through_down(job, slots, grad, pre)
 
-        grad_x = _project(job, slots, grad_pre, up.mT) if needs[0] else None
+        grad_x = _project(job, slots, grad_pre, up.mT) if needs.x else None
         grad_weights = None
-        if needs[1]:  # Slots are in the order of `won.T`.
+        if needs.weights:  # Slots are in the order of `won.T`.
             grad_weights = job.weights.new_zeros(job.won.T.shape)
             grad_weights.masked_scatter_(job.won.T, grad_scales.sum(1).to(grad_weights.dtype))
             grad_weights = grad_weights.T.contiguous()
         grad_up, grad_down, grad_up_bias = (
             p.new_empty(p.shape) if need and p is not None else None
-            for p, need in zip((up, down, up_bias), needs[2:], strict=False)
+            for p, need in ((up, needs.up), (down, needs.down), (up_bias, needs.up_bias))
         )
         if grad_up is not None:
             _weight_gradient(slots, grad_pre, x, grad_up)
@@ -51,13 +53,13 @@ def backward(job: Job, grad: Tensor, kept: Tensor, needs: list[bool]) -> Gradien
             _weight_gradient(
                 slots, grad_pre, x.new_ones(1).expand(len(x), 1), grad_up_bias[..., None]
             )
-    return [grad_x, grad_weights, grad_up, grad_down, grad_up_bias]
+    return Gradients(grad_x, grad_weights, grad_up, grad_down, grad_up_bias)
 
 
-def _lay_out(job: Job, size: int = 0) -> Slots:
+def _lay_out(job: Job) -> Slots:
     items, experts = job.won.shape
     if job.max_winners is None:
-        size = size or max(int(job.won.sum()), 1)  # the one host sync
+        size = max(int(job.won.sum()), 1)  # the one host sync
     else:
         size = items * job.max_winners
         torch._assert_async(

@@ -1,0 +1,41 @@
+"""Which kernel runs a job."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from bidroute._utils import checks
+from bidroute.kernels import gpu, grouped
+from bidroute.kernels.job import Gradients, Job, Needs
+
+
+class Kernel(Protocol):
+    """A module, or any other object, with these three functions. They run outside autograd."""
+
+    def refusal(self, job: Job) -> str | None:
+        """Why it doesn't take `job`, and what would help. None if it does."""
+
+    def forward(self, job: Job, keep: bool) -> tuple[Tensor, list[Tensor]]:
+        """Return the output, and with `keep`, whatever would spare `backward` work."""
+
+    def backward(self, job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradients:
+        """Return the gradients that `needs` asks for, also if nothing was `kept`.
+
+        The operator adds what the down bias contributes.
+        """
+
+
+# In order of preference.
+KERNELS: dict[str, Kernel] = {"triton": gpu, "torch": grouped}
+
+
+def choose(job: Job, name: str | None = None) -> str:
+    """Return `name` if that kernel takes `job`. Without one, name the first kernel that does."""
+    if name is None:
+        return next(name for name, kernel in KERNELS.items() if kernel.refusal(job) is None)
+    if refusal := KERNELS[checks.choice("kernel", name, KERNELS)].refusal(job):
+        raise ValueError(
+            f"The kernel {name!r} doesn't take this job: {refusal}. "
+            "With kernel=None, the first kernel that takes it runs."
+        )
+    return name
