@@ -27,7 +27,7 @@ from bidroute.conversion.surgery import ConvertedLayer, Handover
 from bidroute.conversion.tuning import Tuner
 from bidroute.fitting.losses import distance
 from bidroute.kernels import private, use_triton
-from bidroute.routers.base import highest
+from bidroute.routers.selection import highest
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import pretrained_tasks

@@ -17,6 +17,6 @@ PAGES = {
 @pytest.mark.parametrize("page", [name for name, blocks in PAGES.items() if blocks])
 def test_a_pages_snippets_run_and_build_a_model(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
+    names = {"__name__": "page"}
     exec("\n".join(PAGES[page]), names)
     assert any(isinstance(value, nn.Module) for value in names.values())

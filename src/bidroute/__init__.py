@@ -5,26 +5,35 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from bidroute.conversion import convert, restore
-from bidroute.experts import FeedForwardExperts
-from bidroute.fitting.loop import fit_bids
+from bidroute.experts import Experts, FeedForwardExperts
+from bidroute.fitting import fit_bids
+from bidroute.layers import MixtureOfExperts, RoutedLayer
 from bidroute.layers.masks import bind_mask
-from bidroute.layers.mixture import MixtureOfExperts
-from bidroute.pricing.calibration import calibrate, set_compute
-from bidroute.pricing.controller import LagrangianComputeController
-from bidroute.pricing.usage import LayerUsage, Usage, track
+from bidroute.pricing import (
+    LagrangianComputeController,
+    LayerUsage,
+    Usage,
+    budget,
+    calibrate,
+    set_compute,
+    track,
+)
 from bidroute.routers import BiddingRouter, DenseRouter, Routing, TopKRouter
 
 __all__ = [
     "BiddingRouter",
     "DenseRouter",
+    "Experts",
     "FeedForwardExperts",
     "LagrangianComputeController",
     "LayerUsage",
     "MixtureOfExperts",
+    "RoutedLayer",
     "Routing",
     "TopKRouter",
     "Usage",
     "bind_mask",
+    "budget",
     "calibrate",
     "convert",
     "fit_bids",

@@ -1,3 +1,6 @@
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from builders import DIM, Stack, assert_same, make_layer, make_stack, snapshot, train_step
@@ -73,9 +76,10 @@ def test_calibrating_changes_only_the_dial():
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(DIM), make_layer().eval())
     before = snapshot(model)
     calibrate(model, batches(1))
-    assert_same(
-        snapshot(model) | {k: before[k] for k in ("1.router.dial", "1.router.calibrated")}, before
-    )
+    dial = [
+        f"1.router.auction.{n}" for n in ("dial", "calibrated", "fingerprint", "fingerprint_depth")
+    ]
+    assert_same(snapshot(model) | {name: before[name] for name in dial}, before)
     assert (model[0].training, model[1].training) == (True, False)
 
 
@@ -111,3 +115,62 @@ def test_a_mistake_is_named_and_changes_nothing(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mistake(model)
     assert_same(snapshot(model), before)
+
+
+def sorted_data():
+    return [(torch.randn(32, DIM) + k % 3) * (0.2 + k / 4) for k in range(10) for _ in range(30)]
+
+
+def as_loader(data):
+    return DataLoader(torch.cat(data), 32)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        return iter(self.data)
+
+
+@pytest.mark.parametrize("source", [list, iter, as_loader, lambda d: DataLoader(Stream(d), None)])
+def test_calibration_stands_for_all_of_sorted_data(source):
+    layer, data = make_layer(count=16), sorted_data()
+    calibrate(layer, source(data))
+    assert compute_at(layer, 0.25, torch.cat(data)) == pytest.approx(0.25, rel=0.03)
+
+
+def test_an_endless_stream_is_cut_off_with_a_warning():
+    layer, x = make_layer(), torch.randn(512, DIM)
+    with pytest.warns(UserWarning, match="first 4096"):
+        calibrate(layer, itertools.repeat(x), max_batches=2)
+    assert compute_at(layer, 0.5, x) == pytest.approx(0.5, rel=0.01)
+
+
+def test_other_threads_keep_their_answers_while_one_calibrates():
+    model, x, answers = make_stack().eval(), torch.randn(64, DIM), []
+    expected = model(x)
+
+    def forward(model, batch):
+        with ThreadPoolExecutor(1) as pool:
+            answers.append(pool.submit(model, x).result())
+        return model(batch)
+
+    calibrate(model, [x], forward=forward)
+    assert_same(answers, [expected] * 10)
+
+
+@pytest.mark.parametrize("gain", [0, 1e4])  # All bids are equal; or all but one underflow.
+def test_the_dial_holds_when_bids_tie(gain):
+    layer, x = make_layer(count=16), torch.randn(512, DIM)
+    layer.router.weight.data *= gain
+    calibrate(layer, [x])
+    budgets = [0.125, 0.25, 0.5, 0.75]
+    assert [compute_at(layer, b, x) for b in budgets] == pytest.approx(budgets, abs=1 / 16)
+
+
+def test_the_dial_holds_for_nested_layers():
+    model = make_layer(experts=[make_layer(count=8) for _ in range(4)])
+    calibrate(model, batches(1))
+    budgets, x = [0.04, 0.1, 0.25, 0.5, 0.9, 1], torch.randn(4096, DIM)
+    assert [compute_at(model, b, x) for b in budgets] == pytest.approx(budgets, rel=0.05)

@@ -178,7 +178,7 @@ def test_a_target_out_of_reach_is_refused_and_the_model_is_untouched(router, tar
     with pytest.raises(ValueError, match=message):
         LagrangianComputeController(layer, target, lambda_compute=5)
     assert_same(snapshot(layer), before)
-    assert layer.taps.trainer is None
+    assert layer.taps.account is None
 
 
 def test_a_model_with_no_routed_layer_is_refused():
@@ -192,10 +192,10 @@ def test_a_removed_replaced_or_dropped_controller_lets_go():
     with pytest.raises(RuntimeError, match="took over"):
         first.penalty()
     first.remove()
-    assert layer.taps.trainer is not None
+    assert layer.taps.account is not None
     del second
     gc.collect()
-    assert layer.taps.trainer is None
+    assert layer.taps.account is None
 
 
 def test_a_correct_loop_raises_no_warning():
@@ -208,3 +208,27 @@ def test_the_state_of_another_model_is_refused():
     state = LagrangianComputeController(make_layer(count=3)).state_dict()
     with pytest.raises(ValueError, match=r"3 routed experts, .* has 4"):
         LagrangianComputeController(make_layer()).load_state_dict(state)
+
+
+@pytest.mark.parametrize("bids", ["softmax", "value"])
+def test_bids_that_start_tied_hold_the_budget(bids):
+    model = Stack(*(make_layer(BiddingRouter(DIM, 16, bids=bids), count=16) for _ in range(2)))
+    for layer in model.layers:
+        nn.init.zeros_(layer.router.weight)
+    _, computes = train(model, 60, target_compute=0.25)
+    assert computes[-20:].mean() == pytest.approx(0.25, rel=0.1)
+
+
+@pytest.mark.parametrize("inner", ["bidding", "dense"])
+def test_the_budget_holds_for_nested_layers(inner):
+    model = make_layer(experts=[make_layer(inner, count=8) for _ in range(6)], count=6)
+    _, computes = train(model, 80, target_compute=0.25)
+    assert computes[40:].mean() == pytest.approx(0.25, rel=0.03)
+    assert usage_of(model).compute == pytest.approx(0.25, rel=0.1)
+
+
+def test_a_controller_notices_a_replaced_router():
+    controller = LagrangianComputeController(layer := make_layer(), 0.5)
+    layer.router = BiddingRouter(DIM, 4)
+    with pytest.raises(RuntimeError, match="router was replaced"):
+        controller.step()

@@ -161,3 +161,45 @@ def test_a_forgotten_step_is_noticed_within_a_few_updates(recwarn):
         (model(torch.randn(4, DIM)).sum() + controller.penalty()).backward()
         optimizer.step()
     assert "step() is not being called" in str(recwarn.pop().message)
+
+
+WRAPS = [None, *(partial(checkpoint, use_reentrant=each) for each in (True, False))]
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_passes_without_gradients_count_nothing(wrap, mode):
+    def look(model):
+        with mode():
+            model(torch.ones(99, DIM, dtype=torch.float64))
+
+    assert_same(
+        run("bidding", "stacked", wrap=wrap, between=look)[0],
+        run("bidding", "stacked", wrap=wrap)[0],
+    )
+
+
+def test_a_look_at_the_penalty_leaves_it_for_the_loss():
+    controller = LagrangianComputeController(layer := make_layer())
+    out = layer(torch.randn(9, DIM))
+    with torch.no_grad():
+        logged = controller.penalty()
+    assert_same(controller.penalty().detach(), logged)
+    assert logged > 0
+    assert out.requires_grad
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("task_first", [False, True])
+def test_a_penalty_that_cannot_reach_the_routers_raises(compiled, task_first):
+    model = make_stack(wrap=None if compiled else WRAPS[1])
+    controller = LagrangianComputeController(model)
+    forward = torch.compile(model, backend="aot_eager") if compiled else model
+    task, penalty = forward(torch.randn(9, DIM)).sum(), controller.penalty()
+    if task_first:
+        task.backward()
+    else:
+        penalty.backward()
+    with pytest.raises(RuntimeError, match="Add the penalty to the task loss"):
+        penalty.backward() if task_first else controller.step()

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 import torch
 from builders import DIM, Stack, every_layer, make_layer, make_stack, mlp
@@ -71,3 +73,32 @@ def test_no_pass_counts_as_nothing():
         pass
     assert (usage.compute, usage.flops, len(usage.item_flops)) == (0, 0, 0)
     assert "total" in str(usage)
+
+
+@pytest.mark.parametrize("place", ["expert", "shared"])
+def test_nested_layers_count_once(place):
+    inner = [nn.Sequential(nn.Linear(DIM, DIM), make_layer(count=3)) for _ in range(4)]
+    model = make_layer(experts=inner) if place == "expert" else make_layer(shared=inner[0])
+    usage, expected = counted(model, x := torch.randn(200, DIM))
+    assert usage.flops == expected
+    for module in model.modules():
+        if isinstance(module, BiddingRouter):
+            module.price.zero_()
+    full, _ = counted(model, x)
+    assert (full.compute, full.dense_flops) == (1, usage.dense_flops)
+
+
+def test_each_asyncio_task_counts_its_own_passes():
+    layer = make_layer()
+
+    async def serve(items):
+        with track(layer) as usage:
+            await asyncio.sleep(0)
+            layer(torch.randn(items, DIM))
+            await asyncio.sleep(0)
+        return usage.layers[""].items
+
+    async def main():
+        return await asyncio.gather(serve(3), serve(5))
+
+    assert asyncio.run(main()) == [3, 5]

@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from bidroute import LagrangianComputeController, bind_mask, calibrate, set_compute, track
+from bidroute import LagrangianComputeController, bind_mask, budget, calibrate, set_compute, track
 
 
 @pytest.fixture(autouse=True)
@@ -79,9 +79,12 @@ def test_turning_the_dial_does_not_recompile():
     )
     compiled = torch.compile(layer, fullgraph=True, backend=counter)
     calibrate(layer, [x])
-    for budget in 0.3, 0.6, 1:
-        set_compute(layer, budget)
+    for compute in 0.3, 0.6, 1:
+        set_compute(layer, compute)
         assert_close(compiled(x), layer(x))
+        for own in 0.4, torch.rand(64) * 0.7 + 0.3:
+            with budget(layer, own):
+                assert_close(compiled(x), layer(x))
     assert counter.frame_count == 1
 
 
@@ -91,3 +94,12 @@ def test_export_keeps_routing_and_batch_size_dynamic(router):
     shapes = [{0: torch.export.Dim.DYNAMIC}]
     program = torch.export.export(layer, (torch.zeros(4, DIM),), dynamic_shapes=shapes)
     assert_close(program.module()(x), layer(x))
+
+
+def test_a_budget_is_refused_where_a_compiled_checkpoint_would_lose_it():
+    model, x = make_stack(wrap=partial(checkpoint, use_reentrant=False)), torch.randn(64, DIM)
+    calibrate(model, [x])
+    with budget(model, 0.3):
+        loss = torch.compile(model, fullgraph=True, backend="aot_eager")(x).sum()
+    with pytest.raises(RuntimeError, match="Switch checkpointing off"):
+        loss.backward()

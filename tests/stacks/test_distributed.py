@@ -86,6 +86,8 @@ def work(rank, folder):
     model = build("ddp", "bidding", "stacked")
     calibrate(model, [calibration_batches()[rank]])
     results["calibrated"] = model.state_dict()
+    if rank == 0:  # The other rank makes no call that would pair with a collective.
+        results["alone"] = converted().state_dict()
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -123,3 +125,7 @@ def test_ranks_calibrate_together(ranks):
     model = build("ddp", "bidding", "stacked")
     calibrate(model, calibration_batches())
     assert_same([rank["calibrated"] for rank in ranks], [model.state_dict()] * WORLD)
+
+
+def test_one_rank_converts_alone(ranks):
+    assert ranks[0]["alone"]["layers.0.2.mixture.router.auction.calibrated"] == 1

@@ -1,9 +1,20 @@
+from functools import partial
+
 import pytest
 import torch
-from builders import DIM, assert_same, every_layer, gradients, make_layer, make_stack, mlp
+from builders import (
+    DIM,
+    assert_same,
+    every_layer,
+    gradients,
+    make_layer,
+    make_stack,
+    mlp,
+    train_step,
+)
 from torch.testing import assert_close
 
-from bidroute import LagrangianComputeController
+from bidroute import LagrangianComputeController, budget, calibrate, convert, track
 
 
 @every_layer
@@ -67,3 +78,22 @@ def test_a_grad_scaler_scales_the_penalty_and_may_skip_steps(router, experts):
         assert scaler.get_scale() == scale / 2
         results.append(model.state_dict())
     assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("experts", ["stacked", "modules"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_every_call_works_under_another_default_dtype(experts, dtype, request):
+    request.addfinalizer(partial(torch.set_default_dtype, torch.get_default_dtype()))
+    torch.set_default_dtype(dtype)
+    model, x = make_stack(experts=experts, count=8), torch.randn(1024, DIM)
+    controller = LagrangianComputeController(model, 0.4, lambda_compute=1.2345678)
+    assert controller.lambda_compute == pytest.approx(1.2345678)
+    for _ in range(10):
+        train_step(model, controller, torch.optim.SGD(model.parameters(), 0.01), x)
+    assert controller.compute == pytest.approx(0.4, rel=0.05)
+    calibrate(model, [x])
+    converted = convert(mlp(48), [x], target_compute=0.5, steps=4)
+    for each in model, converted:
+        with budget(each, 0.3), track(each) as usage:
+            each(x)
+        assert usage.compute == pytest.approx(0.3, rel=0.02)

@@ -1,13 +1,19 @@
 """Feeds a user's batches to a model."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import count, cycle, islice
+import random
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from itertools import islice, pairwise
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, IterableDataset
 
 Forward: TypeAlias = Callable[[nn.Module, Any], Any]
+
+# A stream of unknown length may never end, so reading stops here.
+_MAX_STREAM = 4096
 
 
 def call(model: nn.Module, batch: Any) -> Any:
@@ -34,39 +40,86 @@ def call(model: nn.Module, batch: Any) -> Any:
         ) from error
 
 
-def take(batches: Iterable[Any], most: int) -> list[Any]:
-    """The first `most` batches, or all if there are fewer. There must be one."""
-    return list(islice(_once(batches), most))
+class Batches:
+    """A user's batches, in any order, so that a sample stands for all of them even if sorted.
+
+    A sequence or a plain `DataLoader` is read where it is needed. Anything else is read once, and
+    an even sample of `most` batches is held.
+    """
+
+    def __init__(self, source: Iterable[Any], most: int) -> None:
+        if isinstance(source, Tensor | Mapping | str) or not hasattr(source, "__iter__"):
+            raise TypeError(
+                "batches must be a list, loader or iterator of batches, got "
+                f"{type(source).__name__}. Put a single batch in a list."
+            )
+        self._loader = None
+        self._entries: Sequence[Any]  # batches, or for a loader the indices of their samples
+        if isinstance(source, Sequence):
+            self._entries = source
+        elif (
+            type(source) is DataLoader
+            and source.batch_sampler is not None
+            and isinstance(source.sampler, Sized)
+            and not isinstance(source.dataset, IterableDataset)
+        ):
+            self._loader, self._entries = source, list(source.batch_sampler)
+        else:
+            self._entries = _thinned(source, most)
+        if not self._entries:
+            raise ValueError("batches is empty. If it is an iterator, was it used up before?")
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def sample(self, most: int) -> list[Any]:
+        """Up to `most` batches, one from each of as many equal stretches."""
+        return list(self._read(_spread(len(self), most)))
+
+    def shuffled(self, steps: int) -> Iterator[Any]:
+        """`steps` batches in a random order. None comes again before all have come."""
+        order: list[int] = []
+        draw = random.Random(0)
+        while len(order) < steps:
+            order += draw.sample(range(len(self)), min(len(self), steps - len(order)))
+        return self._read(order)
+
+    def _read(self, indices: list[int]) -> Iterator[Any]:
+        entries = (self._entries[index] for index in indices)
+        if self._loader is None:
+            return entries
+        names = "collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context"
+        options = {name: getattr(self._loader, name) for name in names}
+        return iter(DataLoader(self._loader.dataset, batch_sampler=list(entries), **options))
 
 
-def endless(batches: Iterable[Any]) -> Iterator[Any]:
-    """Yield `batches` over and over. A loader starts anew; a one-shot iterator is remembered."""
-    if isinstance(batches, _Endless):
-        return batches
-    if isinstance(batches, Iterator):
-        return _Endless(cycle(_once(batches)))
-    return _Endless(batch for _ in count() for batch in _once(batches))
+def _spread(count: int, most: int) -> list[int]:
+    """Up to `most` of `count` indices. Each is random in its stretch: data may be periodic."""
+    size, draw = min(count, most), random.Random(0)
+    edges = [count * index // size for index in range(size + 1)]
+    return [draw.randrange(start, stop) for start, stop in pairwise(edges)]
 
 
-class _Endless(Iterator[Any]):
-    """An iterator that needs no remembering."""
-
-    def __init__(self, batches: Iterator[Any]) -> None:
-        self._batches = batches
-
-    def __next__(self) -> Any:
-        return next(self._batches)
-
-
-def _once(batches: Iterable[Any]) -> Iterator[Any]:
-    if isinstance(batches, Tensor | Mapping | str) or not hasattr(batches, "__iter__"):
-        raise TypeError(
-            f"batches must be a list, loader or iterator of batches, got {type(batches).__name__}. "
-            "Put a single batch in a list."
+def _thinned(source: Iterable[Any], most: int) -> list[Any]:
+    """An even sample of up to `most` batches, from one pass that holds at most twice as many."""
+    try:
+        limit = len(source)  # type: ignore[arg-type]
+    except TypeError:
+        limit = max(_MAX_STREAM, most)
+    kept: list[Any] = []  # one batch of each run of `stride`
+    stream, stride, draw = iter(source), 1, random.Random(0)
+    for index, batch in enumerate(islice(stream, limit)):
+        if index == 2 * most * stride:
+            kept = [draw.choice(kept[first : first + 2]) for first in range(0, len(kept), 2)]
+            stride *= 2
+        if index % stride == 0:
+            kept.append(batch)
+        elif draw.randrange(index % stride + 1) == 0:
+            kept[-1] = batch
+    if any(True for _ in islice(stream, 1)):
+        warnings.warn(
+            f"batches has no length, so only its first {limit} were read. If it is sorted, shuffle "
+            "it, or pass a list or a DataLoader.",
+            stacklevel=4,
         )
-    empty = True
-    for batch in batches:
-        empty = False
-        yield batch
-    if empty:
-        raise ValueError("batches is empty. If it is an iterator, was it used up before?")
+    return [kept[index] for index in _spread(len(kept), most)] if kept else []

@@ -1,10 +1,12 @@
 """Which dtype things have under autocast and after `model.half()`."""
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 from typing_extensions import Self, override
 
 
@@ -36,3 +38,17 @@ def linear_dtype(x: Tensor) -> torch.dtype:
     if autocasts(x) and x.dtype != torch.float64:
         return torch.get_autocast_dtype(x.device.type)
     return x.dtype
+
+
+def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`values` as a tensor that no one may change. It is copied to its device only once."""
+    if torch.compiler.is_compiling():
+        return torch.tensor(values, dtype=dtype, device=device)
+    return _constant(values, dtype, device)
+
+
+@functools.lru_cache(4096)
+def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    # A selective checkpoint must see the same operators whether or not the cache has this.
+    with torch.inference_mode(False), _disable_current_modes():
+        return torch.tensor(values, dtype=dtype, device=device)

@@ -1,10 +1,16 @@
 """Runs modules to learn about them, and leaves no trace."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import contextvars
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 
 @contextmanager
@@ -32,14 +38,38 @@ def frozen(model: nn.Module) -> Iterator[None]:
             parameter.requires_grad_(flag)
 
 
-def probe(module: nn.Module, x: Tensor) -> tuple[Tensor, int]:
-    """Return `module(x)` and its FLOPs. Random state and batch-norm statistics stay as they are."""
+def uncompiled() -> AbstractContextManager[object]:
+    """Run compiled models eagerly. Importing the compiler is slow, so only if it is loaded."""
+    loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if loaded else nullcontext()
+
+
+def modules_in(model: nn.Module) -> list[nn.Module]:
+    """`model.modules()` in any order and with repeats. It builds no names, so it is quick."""
+    found = [model]
+    for module in found:
+        if module._modules:
+            found += [child for child in module._modules.values() if child is not None]
+    return found
+
+
+def probe(
+    module: nn.Module, x: Tensor, run: Callable[[Tensor], Any] | None = None
+) -> tuple[Any, int]:
+    """Return `module(x)`, or `run(x)` if that calls the module, and its own FLOPs.
+
+    Routed layers inside it bill themselves, and PEFT's adapters count as merged, so neither is in
+    the figure. Random state, batch-norm statistics and whoever watches the caller see nothing.
+    """
     from torch.utils.flop_counter import FlopCounterMode  # It imports Triton, which is slow.
 
     like = next(module.parameters(), x)
     floating = x.is_floating_point() and like.is_floating_point()
     devices = [] if like.is_cpu or like.is_meta else [like.device]
+    # The counter has formulas for the GPU's attention kernels only.
+    formulas = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
     with (
+        _disable_current_modes(),
         evaluating(module.modules()),
         torch.random.fork_rng(devices, device_type=like.device.type if devices else "cpu"),
         torch.inference_mode(False),
@@ -47,8 +77,42 @@ def probe(module: nn.Module, x: Tensor) -> tuple[Tensor, int]:
         torch.enable_grad(),
         # An enclosing checkpoint must not count what this pass saves.
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
-        FlopCounterMode(display=False) as counter,
+        FlopCounterMode(display=False, custom_mapping=formulas) as counter,
+        _share_of(_billed_elsewhere(module), counter.get_total_flops) as others,
     ):
         x = x.detach().to(like.device, like.dtype if floating else x.dtype, copy=True)
-        out = module(x.requires_grad_(floating).clone())
-    return out, counter.get_total_flops()
+        out = contextvars.Context().run(run or module, x.requires_grad_(floating).clone())
+    return out, counter.get_total_flops() - sum(others)
+
+
+def _attention_flops(
+    query: torch.Size, key: torch.Size, value: torch.Size, *_: Any, **__: Any
+) -> int:
+    return 2 * query[:-1].numel() * key[-2] * (query[-1] + value[-1])
+
+
+def _billed_elsewhere(module: nn.Module) -> set[nn.Module]:
+    if getattr(module, "bills_itself", False):
+        return {module}
+    adapters = getattr(module, "adapter_layer_names", ())
+    return {
+        part
+        for name, child in module.named_children()
+        for part in (child.children() if name in adapters else _billed_elsewhere(child))
+    }
+
+
+@contextmanager
+def _share_of(parts: Iterable[nn.Module], read: Callable[[], int]) -> Iterator[list[int]]:
+    """Yield a list whose sum is how far a counter moved while this thread was in `parts`."""
+    readings, thread = [], threading.get_ident()
+
+    def note(sign: int, *_: object) -> None:
+        if threading.get_ident() == thread:
+            readings.append(sign * read())
+
+    with ExitStack() as hooks:
+        for part in parts:
+            hooks.enter_context(part.register_forward_pre_hook(partial(note, -1)))
+            hooks.enter_context(part.register_forward_hook(partial(note, 1)))
+        yield readings

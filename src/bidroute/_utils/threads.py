@@ -1,16 +1,57 @@
 """State that belongs to a call under way."""
 
 import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Generic, TypeVar
 
-from torch import Tensor
+import torch
+
+K = TypeVar("K")
+R = TypeVar("R")
+V = TypeVar("V")
 
 
-class PerThread(threading.local):
-    """Tensors that only this thread sees. A copy starts empty."""
+class PerThread(threading.local, Generic[V]):
+    """Values that one module leaves for another, within a pass. A copy starts empty."""
 
     def __init__(self) -> None:
         # A list to change in place: torch.compile loses assignments to a thread-local.
-        self.tensors: list[Tensor | None] = []
+        self.values: list[V] = []
 
-    def __reduce__(self) -> tuple[type["PerThread"], tuple[()]]:
+    def __reduce__(self) -> tuple[type["PerThread[V]"], tuple[()]]:
         return PerThread, ()
+
+    def during(self, value: V, function: Callable[..., R], *args: Any) -> R:
+        """Call `function` with `value` as the last of `values`."""
+        if not torch.compiler.is_compiling():
+            return self._during(value, function, *args)
+        # A compiled checkpoint refuses side effects, even one that is undone before it ends.
+        allowing = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+        return allowing(self._during, value, function, *args)
+
+    def _during(self, value: V, function: Callable[..., R], *args: Any) -> R:
+        self.values.append(value)
+        try:
+            return function(*args)
+        finally:
+            self.values.pop()
+
+
+class PerTask(Generic[K, V]):
+    """A mapping that each thread and asyncio task fills for itself, a `with` block at a time."""
+
+    def __init__(self, name: str) -> None:
+        self._entries: ContextVar[Mapping[K, V]] = ContextVar(name, default={})  # noqa: B039
+
+    def get(self, key: K) -> V | None:
+        return self._entries.get().get(key)
+
+    @contextmanager
+    def holding(self, entries: Mapping[K, V]) -> Iterator[None]:
+        token = self._entries.set({**self._entries.get(), **entries})
+        try:
+            yield
+        finally:
+            self._entries.reset(token)

@@ -3,20 +3,21 @@
 import copy
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
 from bidroute._utils import checks
-from bidroute._utils.batches import Forward, call, endless
+from bidroute._utils.batches import Batches, Forward, call
 from bidroute._utils.probing import evaluating
 from bidroute.conversion.replacing import replace_layers
 from bidroute.conversion.surgery import unfuse
 from bidroute.conversion.tuning import Tuner
 from bidroute.fitting.loop import fit
 from bidroute.fitting.losses import DISTANCES, main_tensor
+from bidroute.pricing.calibration import CALIBRATION_BATCHES
 
 _STATISTICS_BATCHES = 16
 
@@ -43,7 +44,7 @@ def convert(
     Args:
         model: Any module whose MLPs are made of linear layers.
         batches: A few thousand samples, in tensors, tuples of positional arguments or dicts of
-            keyword arguments. They are repeated as needed, so an iterator's are held in memory.
+            keyword arguments. They are shuffled, and repeated as needed.
         target_compute: The budget to fit for.
         steps: How many batches to fit the bids on.
         tune_steps: How many more to also tune the experts on, which helps at low budgets. With
@@ -73,8 +74,8 @@ def convert(
     checks.whole("num_experts", num_experts)
     checks.number("tune_lr", tune_lr)
     checks.choice("loss", loss, DISTANCES)
-    stream = endless(batches)
-    sample = list(islice(stream, _STATISTICS_BATCHES))
+    data = Batches(batches, max(steps + tune_steps, CALIBRATION_BATCHES))
+    sample = data.sample(_STATISTICS_BATCHES)
 
     def run(batch: Any) -> Any:
         with torch.no_grad(), evaluating(model.modules()):
@@ -91,7 +92,7 @@ def convert(
             )
         total, outputs = steps + tune_steps, main_tensor(run(sample[0])).shape[-1]
         tuner = Tuner(splits, steps, tune_steps, tune_lr, outputs)
-        fit(model, stream, target, total, loss, forward, teacher=teacher, companion=tuner)
+        fit(model, data, target, total, loss, forward, teacher=teacher, companion=tuner)
         undo.pop_all()
     return model
 

@@ -7,19 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bidroute._utils.rebuilding import find
 from bidroute.conversion.discovery import Site
 from bidroute.conversion.surgery import ConvertedLayer, absolute, install, replace, unfuse
-from bidroute.experts import FeedForwardExperts
 from bidroute.layers import records
 from bidroute.layers.guard import guard_config
 from bidroute.layers.masks import bind
 from bidroute.layers.mixture import MixtureOfExperts
-from bidroute.routers import BiddingRouter, DenseRouter, GateRouter, TopKRouter
-
-_PARTS = {
-    kind.__name__: kind
-    for kind in (FeedForwardExperts, BiddingRouter, DenseRouter, GateRouter, TopKRouter)
-}
 
 
 def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
@@ -38,15 +32,16 @@ def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
     """
     with ExitStack() as undo:
         rebuild(model, state_dict, undo)
+        state = upgraded(model, state_dict)
         ours = {name: list(t.shape) for name, t in model.state_dict().items()}
-        saved = {name: list(t.shape) for name, t in state_dict.items()}
+        saved = {name: list(t.shape) for name, t in state.items()}
         if odd := sorted(n for n in ours.keys() | saved.keys() if ours.get(n) != saved.get(n)):
             shown = (f"{n} ({ours.get(n)} in the model, {saved.get(n)} saved)" for n in odd[:3])
             raise ValueError(
                 f"The state_dict differs from this model in {len(odd)} entries, such as "
                 f"{'; '.join(shown)}. Build the model as the original was built."
             )
-        model.load_state_dict(state_dict)
+        model.load_state_dict(state)
         undo.pop_all()
     guard_config(model)
     return model
@@ -78,6 +73,15 @@ def rebuild(model: nn.Module, state_dict: Mapping[str, Tensor], undo: ExitStack)
     _bind_masks(model, found, undo)
 
 
+def upgraded(model: nn.Module, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`state_dict` in today's format, for a `model` that has its routed layers."""
+    state = dict(state_dict)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, records.Recorded):
+            module.upgrade(state, f"{name}." if name else "")
+    return state
+
+
 def _bind_masks(model: nn.Module, found: dict[str, dict[str, Any]], undo: ExitStack) -> None:
     scopes: dict[tuple[str, str], list[str]] = {}
     for name, record in found.items():
@@ -101,16 +105,17 @@ def _submodule(model: nn.Module, name: str) -> nn.Module:
 
 
 def _mixture(name: str, record: dict[str, Any], like: Tensor) -> MixtureOfExperts:
-    if record["custom"] or any(
-        record[part]["kind"] not in _PARTS for part in ("experts", "router")
-    ):
+    kinds = {part: find(record[part]["kind"]) for part in ("experts", "router")}
+    if record["custom"] or None in kinds.values():
         raise ValueError(
             f"The layer {name!r} has modules of your own in it, which cannot be built from a "
-            "record. Put such a layer into the model first (for from_pretrained, in prepare=)."
+            "record. Put such a layer into the model first (for from_pretrained, in prepare=). Or, "
+            "for a subclass of Experts or Router, give it `options` and import it."
         )
 
-    def build(kind: str, **options: Any) -> Any:
-        return _PARTS[kind](**options, device=like.device, dtype=like.dtype)
+    def build(part: str) -> Any:
+        options = {key: value for key, value in record[part].items() if key != "kind"}
+        return kinds[part](**options, device=like.device, dtype=like.dtype)  # type: ignore[misc]
 
     with torch.random.fork_rng([]):
-        return MixtureOfExperts(build(**record["experts"]), build(**record["router"]))
+        return MixtureOfExperts(build("experts"), build("router"), costs=record.get("costs"))

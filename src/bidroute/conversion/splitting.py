@@ -41,8 +41,9 @@ class Activations:
             hidden = hidden[mask.to(hidden.device, torch.bool)]
         rows = hidden.reshape(-1, hidden.shape[-1])
         most = max(min(_MAX_ITEMS, _MAX_ENTRIES // rows.shape[1]) // self._batches, 1)
-        chosen = torch.linspace(0, len(rows) - 1, min(most, len(rows)), device=rows.device)
-        self.rows.append(rows[chosen.round().long()].to("cpu", torch.bfloat16))
+        count = min(most, len(rows))
+        chosen = torch.arange(count, device=rows.device) * len(rows) // max(count, 1)
+        self.rows.append(rows[chosen].to("cpu", torch.bfloat16))
 
 
 @torch.no_grad()

@@ -19,12 +19,12 @@ class Handover(nn.Module):
     That way the model's code stays as it is, even where one block holds half of an MLP.
     """
 
-    def __init__(self, inputs: PerThread) -> None:
+    def __init__(self, inputs: PerThread[Tensor]) -> None:
         super().__init__()
         self.inputs = inputs
 
     def forward(self, x: Tensor) -> Tensor:
-        self.inputs.tensors[:] = [x]
+        self.inputs.values[:] = [x]
         return x.new_empty(*x.shape[:-1], 0)
 
 
@@ -42,7 +42,7 @@ class ConvertedLayer(Recorded):
         super().__init__()
         self.mixture = mixture
         self.bias = nn.Parameter(bias)
-        self.inputs = PerThread()
+        self.inputs: PerThread[Tensor] = PerThread()
         # Relative names, which hold in any wrapper around the model.
         self._ups = [_relative(up, site.down) for up in site.ups]
         self.to(bias.device)
@@ -51,12 +51,12 @@ class ConvertedLayer(Recorded):
         return {"ups": self._ups}
 
     def forward(self, _: Tensor) -> Tensor:
-        if not self.inputs.tensors:
+        if not self.inputs.values:
             raise RuntimeError(
                 "A ConvertedLayer gets its input from the Handover before it. Call the module "
                 "that holds both, or this one's mixture."
             )
-        out: Tensor = self.mixture(self.inputs.tensors.pop())
+        out: Tensor = self.mixture(self.inputs.values.pop())
         bias = self.bias.to(out.dtype)
         return out + bias if torch.is_grad_enabled() else out.add_(bias)
 

@@ -25,7 +25,8 @@ class Tuner:
         self, splits: list[Split], steps: int, tune_steps: int, lr: float, outputs: int
     ) -> None:
         total = steps + tune_steps
-        self._starts = min(total // 3, steps) if outputs >= _MIN_OUTPUTS else total, steps
+        self._stand_ins_from = min(total // 3, steps) if outputs >= _MIN_OUTPUTS else total
+        self._weights_from = steps
         self._biases: list[tuple[Tensor, Tensor]] = []
         self._weights: list[Tensor] = []
         for layer, _ in splits:
@@ -37,14 +38,16 @@ class Tuner:
             self._weights += experts.up, experts.up_bias, experts.down
         self._offsets = [_precise(own).clone() for _, own in self._biases]
         self._totals = [_precise(bias) + _precise(own).sum(0) for bias, own in self._biases]
-        self._peaks = [lr, *(_STAND_IN_LR * spread for _, spread in splits)]
-        groups = [self._weights, *([offsets] for offsets in self._offsets)]
-        self._optimizer = torch.optim.Adam([{"params": group} for group in groups], fused=True)
+        groups = [{"params": self._weights, "peak": lr, "start": steps}] + [
+            {"params": [offsets], "peak": _STAND_IN_LR * spread, "start": self._stand_ins_from}
+            for offsets, (_, spread) in zip(self._offsets, splits, strict=True)
+        ]
+        self._optimizer = torch.optim.Adam(groups, fused=True)
 
     def prepare(self, step: int) -> list[Tensor]:
         """The parameters whose gradients this step needs."""
-        biases = [p for pair in self._biases for p in pair] if step >= self._starts[0] else []
-        return biases + (self._weights if step >= self._starts[1] else [])
+        biases = [p for pair in self._biases for p in pair] if step >= self._stand_ins_from else []
+        return biases + (self._weights if step >= self._weights_from else [])
 
     @torch.no_grad()
     def update(self, step: int, grads: dict[Tensor, Tensor], pace: float) -> None:
@@ -57,9 +60,9 @@ class Tuner:
         for offsets, (bias, own) in zip(self._offsets, self._biases, strict=True):
             if own in grads:
                 offsets.grad = _precise(grads[own]).contiguous() - grads[bias]
-        for index, group in enumerate(self._optimizer.param_groups):
-            warmth = min((step + 1 - self._starts[index == 0]) / 10, pace)
-            group["lr"] = self._peaks[index] * max(warmth, 0)
+        for group in self._optimizer.param_groups:
+            warmth = min((step + 1 - group["start"]) / 10, pace)
+            group["lr"] = group["peak"] * max(warmth, 0)
         nn.utils.clip_grad_norm_([*self._weights, *self._offsets], 1.0)
         self._optimizer.step()
         self._optimizer.zero_grad()

@@ -10,9 +10,10 @@ from torch.types import Device
 from bidroute import kernels
 from bidroute._utils import checks
 from bidroute._utils.precision import autocasts, linear_dtype
+from bidroute.experts.base import Experts
 
 
-class FeedForwardExperts(nn.Module):
+class FeedForwardExperts(Experts):
     """`num_experts` two-layer MLPs of one size, stacked so that fast kernels can run them.
 
     Args:
@@ -23,6 +24,8 @@ class FeedForwardExperts(nn.Module):
             `"gelu"`, `"gelu_tanh"`, `"quick_gelu"`, `"relu"` or `"relu2"`.
         bias: Whether both projections have biases.
         out_dim: Features that come out. By default, `dim`.
+        kernel: A name in `bidroute.kernels.KERNELS`. By default, the first kernel that takes each
+            job. It is an attribute too, and is not saved.
 
     Attributes:
         up: [experts, hidden_dim, dim]. Gated experts have twice the rows: gate, then value.
@@ -35,6 +38,9 @@ class FeedForwardExperts(nn.Module):
         torch.Size([2, 16])
     """
 
+    alike = True
+    kernel: str | None = None
+
     def __init__(
         self,
         dim: int,
@@ -44,15 +50,16 @@ class FeedForwardExperts(nn.Module):
         activation: str = "swiglu",
         bias: bool = False,
         out_dim: int | None = None,
+        kernel: str | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(num_experts)
         self.dim = checks.whole("dim", dim)
         self.out_dim = self.dim if out_dim is None else checks.whole("out_dim", out_dim)
         self.hidden_dim = checks.whole("hidden_dim", hidden_dim)
-        self.num_experts = checks.whole("num_experts", num_experts)
         self.activation = checks.choice("activation", activation, kernels.ACTIVATIONS)
+        self.kernel = kernel if kernel is None else checks.choice("kernel", kernel, kernels.KERNELS)
         width = hidden_dim * (2 if kernels.ACTIVATIONS[activation].gated else 1)
 
         def stack(*shape: int) -> nn.Parameter:
@@ -74,9 +81,6 @@ class FeedForwardExperts(nn.Module):
         for parameter, fan_in in zip(self._stacks(), [self.dim, self.hidden_dim] * 2, strict=True):
             if parameter is not None:
                 nn.init.uniform_(parameter, -(fan_in**-0.5), fan_in**-0.5)
-
-    def __len__(self) -> int:
-        return self.num_experts
 
     def measure(self, example: Tensor) -> list[float]:
         """Return each expert's FLOPs for one item of the batch `example`."""
@@ -100,10 +104,12 @@ class FeedForwardExperts(nn.Module):
         x = x.to(linear_dtype(x))
         rest = parameters, self.activation, max_winners
         if x.ndim == 2:
-            return kernels.feed_forward(kernels.Job(x, won, weights, *rest))
+            return kernels.feed_forward(kernels.Job(x, won, weights, *rest), self.kernel)
         vectors = x.flatten(1, -2)
         won, weights = (repeat(t, "n e -> (n v) e", v=vectors.shape[1]) for t in (won, weights))
-        out = kernels.feed_forward(kernels.Job(vectors.flatten(0, 1), won, weights, *rest))
+        out = kernels.feed_forward(
+            kernels.Job(vectors.flatten(0, 1), won, weights, *rest), self.kernel
+        )
         return out.view(*x.shape[:-1], self.out_dim)
 
     def _stacks(self) -> kernels.Parameters:
@@ -120,6 +126,3 @@ class FeedForwardExperts(nn.Module):
         """The arguments that build these experts again."""
         names = "dim", "hidden_dim", "num_experts", "activation", "out_dim"
         return {name: getattr(self, name) for name in names} | {"bias": self.up_bias is not None}
-
-    def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self.options.items())

@@ -8,15 +8,21 @@ from torch import Tensor, nn
 
 from bidroute._utils.precision import linear_dtype
 from bidroute._utils.probing import evaluating, probe
+from bidroute.experts.base import Experts
 
 
-class ExpertList(nn.ModuleList):
+class ExpertList(nn.ModuleList, Experts):
     """Calls each module on the items that it won. `MixtureOfExperts` wraps a sequence in one."""
 
-    def __init__(self, modules: Iterable[nn.Module] | None = None) -> None:
-        super().__init__(modules)
+    def __init__(self, modules: Iterable[nn.Module] = ()) -> None:
+        nn.Module.__init__(self)
+        self.extend(modules)
         # From an item's shape to its output's, for batches in which no expert runs.
         self._output_shapes: dict[torch.Size, torch.Size] = {}
+
+    @property
+    def num_experts(self) -> int:  # type: ignore[override]
+        return len(self)
 
     def measure(self, example: Tensor) -> list[float]:
         """Return each expert's FLOPs for one item of the batch `example`."""

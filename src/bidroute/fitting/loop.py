@@ -1,23 +1,26 @@
 """Teaches value bids what frozen experts are worth."""
 
 import copy
-from collections import deque
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import islice
 from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from bidroute._utils import checks
-from bidroute._utils.batches import Forward, call, endless
-from bidroute._utils.probing import evaluating, frozen
+from bidroute._utils.batches import Batches, Forward, call
+from bidroute._utils.probing import evaluating, frozen, uncompiled
 from bidroute._utils.progress import progress
 from bidroute.fitting.losses import DISTANCES, distance
 from bidroute.fitting.students import Student, masks, teach
-from bidroute.pricing.calibration import CALIBRATION_BATCHES, calibrate, priced_market, set_compute
-from bidroute.pricing.market import Demand, Market
+from bidroute.layers import MixtureOfExperts
+from bidroute.layers.taps import ROUTERS
+from bidroute.pricing import set_compute
+from bidroute.pricing.calibration import CALIBRATION_BATCHES, find_dial
+from bidroute.pricing.demand import Demand
+from bidroute.pricing.market import Market, priced_market
 from bidroute.routers import BiddingRouter
 
 Loss: TypeAlias = str | Callable[[Any, Any], Tensor]
@@ -55,7 +58,7 @@ def fit_bids(
     Args:
         model: A module with `BiddingRouter(bids="value")` layers in it.
         batches: Tensors, tuples of positional arguments or dicts of keyword arguments. They are
-            repeated if there are fewer than `steps`, so an iterator's are held in memory.
+            shuffled, and repeated if there are fewer than `steps`.
         target_compute: The budget to fit for, and to leave the dial at.
         steps: How many batches to train on.
         loss: `"kl"` or `"mse"` measure the distance to the model's own output with every expert
@@ -79,13 +82,15 @@ def fit_bids(
         0.3
     """
     options: dict[str, Any] = {"lr": lr, "noise": noise, "straight_through": straight_through}
-    fit(model, batches, target_compute, steps, loss, forward, **options)
+    priced_market(model)
+    data = Batches(batches, max(checks.whole("steps", steps, 2), CALIBRATION_BATCHES))
+    fit(model, data, target_compute, steps, loss, forward, **options)
     return model
 
 
 def fit(
     model: nn.Module,
-    batches: Iterable[Any],
+    batches: Batches,
     target_compute: float,
     steps: int,
     loss: Loss,
@@ -100,14 +105,11 @@ def fit(
     """`fit_bids`, with another `teacher` than the model itself, and a `companion`."""
     market = priced_market(model)
     target = market.check_budget("target_compute", target_compute)
-    stream = islice(endless(batches), checks.whole("steps", steps, 2))
     if not callable(loss):
         checks.choice("loss", loss, DISTANCES)
     students = _students(market, checks.number("noise", noise))
-    rates = {student: market.rates.get(student.router, 0) for student in students}
     parameters = [p for student in students for p in student.bidder.parameters()]
     optimizer = torch.optim.Adam(parameters, checks.number("lr", lr))
-    recent: deque[Any] = deque(maxlen=CALIBRATION_BATCHES)
 
     def measure_loss(batch: Any) -> Tensor:
         if callable(loss):
@@ -116,17 +118,19 @@ def fit(
             expected = forward(model if teacher is None else teacher, batch)
         return distance(loss, model, lambda: forward(model, batch), expected)
 
+    price = 0.0
     with _restored_on_error(market):
         with _auditioning(model, students):
-            for step, batch in enumerate(progress(stream, steps, "fitting bids")):
+            for step, batch in enumerate(progress(batches.shuffled(steps), steps, "fitting bids")):
                 pace = min(1, (step + 1) / 10, 2 - 2 * step / steps)
                 others = [p.requires_grad_() for p in companion.prepare(step)] if companion else []
-                measured = measure_loss(batch)
+                with market.at(price):
+                    measured = measure_loss(batch)
                 if not masks(students):  # The batch was all padding, or took another way.
                     continue
                 grads = _gradients(measured, others, students)
                 straight = straight_through and step >= _STRAIGHT_FROM * steps
-                teach(students, grads[len(others) :], rates, straight)
+                teach(students, grads[len(others) :], straight)
                 optimizer.param_groups[0]["lr"] = lr * pace
                 nn.utils.clip_grad_norm_(parameters, 1.0)
                 optimizer.step()
@@ -134,13 +138,11 @@ def fit(
                 if companion:
                     companion.update(step, dict(zip(others, grads, strict=False)), pace)
 
-                demand = Demand(market)
+                demand = Demand(market, price)
                 for student in students:
                     student.settle(demand)
                 budget = target + max(_FIRST_BUDGET - target, 0) * max(1 - 3 * step / steps, 0)
-                market.price = demand.log_price(budget).exp()
-                if all(batch is not seen for seen in recent):
-                    recent.append(batch)
+                price = math.exp(demand.curve().log_price(budget))
         if not optimizer.state and target < 1:
             raise ValueError(
                 "The loss never depended on which experts ran, so the bids learned nothing. Check "
@@ -149,15 +151,17 @@ def fit(
             )
         for student in students:
             student.hand_over()
-        calibrate(model, recent, forward=forward)
+        find_dial(model, batches.sample(CALIBRATION_BATCHES), forward, target=target)
         set_compute(model, target)
 
 
 def _students(market: Market, noise: float) -> list[Student]:
     students = [
-        Student(layer, layer.router, noise)
+        Student(layer, layer.router, market.rates.get(layer, 0), noise)
         for layer in market.layers.values()
-        if isinstance(layer.router, BiddingRouter) and layer.router.bids == "value"
+        if isinstance(layer, MixtureOfExperts)
+        and isinstance(layer.router, BiddingRouter)
+        and layer.router.bids == "value"
     ]
     if not students:
         raise ValueError(
@@ -179,17 +183,24 @@ def _gradients(loss: Tensor, others: list[Tensor], students: list[Student]) -> l
 
 @contextmanager
 def _auditioning(model: nn.Module, students: list[Student]) -> Iterator[None]:
-    """Freeze the model, and let the students route."""
-    with frozen(model), evaluating(model.modules()), torch.enable_grad(), ExitStack() as stack:
+    """Freeze the model, and let the students route in this thread."""
+    with (
+        frozen(model),
+        evaluating(model.modules()),
+        uncompiled(),
+        torch.enable_grad(),
+        ROUTERS.holding({student.layer.taps: student for student in students}),
+        ExitStack() as stack,
+    ):
         for student in students:
-            stack.enter_context(student.router.register_forward_hook(student.route))
             stack.enter_context(student.layer.taps.listening(student.note))
         yield
 
 
 @contextmanager
 def _restored_on_error(market: Market) -> Iterator[None]:
-    states = {router: copy.deepcopy(router.state_dict()) for router in market.rates}
+    routers = [getattr(layer, "router", auction) for layer, auction in market.auctions.items()]
+    states = {router: copy.deepcopy(router.state_dict()) for router in routers}
     try:
         yield
     except BaseException:

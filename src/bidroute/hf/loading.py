@@ -15,7 +15,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
-from bidroute.conversion.restoring import rebuild
+from bidroute.conversion.restoring import rebuild, upgraded
 from bidroute.layers.guard import guard_config
 from bidroute.layers.records import Recorded
 
@@ -59,6 +59,7 @@ def from_pretrained(
         prepare(model)
     saved = _read(model, name_or_path, hub)
     rebuild(model, saved, ExitStack())
+    saved = upgraded(model, saved)
     routed = tuple(f"{n}." for n, m in model.named_modules() if isinstance(m, Recorded))
     needed = {k for k in model.state_dict() if k.startswith(routed) or k in info["missing_keys"]}
     if missing := sorted(needed - saved.keys()):

@@ -1,1 +1,7 @@
-"""layers."""
+"""Routed layers: modules that spend compute where bids beat the price."""
+
+from bidroute.layers.base import Bill, RoutedLayer, Spending
+from bidroute.layers.mixture import MixtureOfExperts
+from bidroute.layers.taps import Decision
+
+__all__ = ["Bill", "Decision", "MixtureOfExperts", "RoutedLayer", "Spending"]

@@ -1,58 +1,133 @@
-"""Measures the FLOPs that a layer's parts take for one item."""
+"""The one owner of a mixture's costs."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from bidroute._utils.probing import probe
-from bidroute.experts import ExpertList, FeedForwardExperts
-from bidroute.routers import Router
+from bidroute._utils.precision import constant
+from bidroute._utils.probing import modules_in, probe
+from bidroute.experts import ExpertList, Experts
+from bidroute.layers.base import RoutedLayer, nested_layers
+from bidroute.layers.taps import Decision
+
+T = TypeVar("T")
 
 
-class Bill(NamedTuple):
-    """FLOPs for one item."""
+class Item(NamedTuple):
+    """What one item is like."""
 
-    experts: list[float]
-    shared: float
-    pool: float
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
+
+    @classmethod
+    def of(cls, batch: Tensor) -> "Item":
+        return cls(
+            tuple(batch.shape[1:]), torch.float32 if batch.is_floating_point() else batch.dtype
+        )
+
+
+class Costs(NamedTuple):
+    """Each expert's FLOPs for one item."""
+
+    own: tuple[float, ...]  # less the routed layers in it, which bill themselves
+    full: tuple[float, ...]  # with those in full, which is what its bid must beat
 
 
 class CostMeter:
-    """Knows a layer's bill for each shape of item, and measures it when it meets a new one."""
+    """Measures FLOPs when it meets a new shape of item, or a module that has changed.
 
-    def __init__(
-        self,
-        experts: ExpertList | FeedForwardExperts,
-        shared: nn.Module | None,
-        pool: nn.Module | None,
-        given: list[float] | None,
-    ) -> None:
-        self._experts, self._shared, self._pool, self._given = experts, shared, pool, given
-        self._bills: dict[tuple[int, ...], Bill] = {}
-        self._costs: dict[torch.Size, list[float]] = {}
+    Attributes:
+        experts: The layer's experts, in whatever wrapper another library has put them.
+        usual: The item that prices and reach are stated for.
+        given: Costs that the user has stated, which then hold for every item.
+    """
 
-    def experts(self, samples: Tensor) -> list[float]:
-        """Each expert's FLOPs for one item of the batch `samples`."""
-        if samples.shape[1:] not in self._costs:
-            self._costs[samples.shape[1:]] = self._given or self._experts.measure(samples)
-        return self._costs[samples.shape[1:]]
+    def __init__(self, experts: nn.Module, usual: Item, given: tuple[float, ...] | None) -> None:
+        self.experts, self.usual, self.given = experts, usual, given
+        self._measured: dict[tuple[str, Item], tuple[list[object], Any]] = {}
 
-    def bill(self, example: Tensor, item_dims: int = 1) -> Bill:
-        """The bill for items like those of `example`, which its first `item_dims` count."""
-        key = tuple(example.shape[item_dims:])
-        if key not in self._bills:
-            samples = example.reshape(-1, *key)
-            self._bills[key] = Bill(
-                self.experts(samples),
-                probe(self._shared, samples)[1] / len(samples) if self._shared is not None else 0,
-                probe(self._pool, example)[1] / len(samples) if self._pool is not None else 0,
-            )
-        return self._bills[key]
+    @property
+    def inner(self) -> Experts:
+        """The experts, without any wrapper."""
+        if isinstance(self.experts, Experts):
+            return self.experts
+        return next(module for module in self.experts.modules() if isinstance(module, Experts))
+
+    def costs(self, item: Item | None = None) -> Costs:
+        """The experts' costs for `item`, or for a usual one."""
+        if self.given is not None:
+            return Costs(self.given, self.given)
+        experts, item = self.inner, item or self.usual
+        if not torch.compiler.is_compiling():
+            return self._remembered("experts", experts, item, partial(_measure, experts))
+        known = self._measured.get(("experts", item))
+        if known is None or isinstance(experts, ExpertList):  # whose forward breaks the graph too
+            known = [], torch.compiler.disable(self.costs)(item)
+        costs: Costs = known[1]
+        return costs
+
+    def relative(self, device: torch.device, item: Item | None = None) -> Tensor | None:
+        """The costs over their mean, as an auction takes them, or None if they are equal."""
+        if self.given is None and self.inner.alike:
+            return None
+        costs = self.costs(item).full
+        if min(costs) == max(costs) > 0:
+            return None
+        mean = sum(costs) / len(costs) or 1.0
+        return constant(tuple([cost / mean for cost in costs]), torch.float32, device)
+
+    def flops(self, name: str, part: nn.Module | None, item: Item) -> float:
+        """The FLOPs of another part of the layer, for one item."""
+        if part is None:
+            return 0
+        return self._remembered(name, part, item, lambda x: probe(part, x)[1])
+
+    def _remembered(
+        self, name: str, part: nn.Module, item: Item, measure: Callable[[Tensor], T]
+    ) -> T:
+        structure = _structure(part)
+        known = self._measured.get((name, item))
+        if known is None or known[0] != structure:
+            example = torch.zeros(1, *item.shape, dtype=item.dtype, device="cpu")
+            known = self._measured[name, item] = structure, measure(example)
+        found: T = known[1]
+        return found
 
 
-def router_flops(router: nn.Module, features: Tensor) -> float:
-    """A router's FLOPs for one item like those of the batch `features`."""
-    if isinstance(router, Router):
-        return router.flops
-    return probe(router, features.new_zeros(1, features.shape[-1]))[1]
+def _structure(part: nn.Module) -> list[object]:
+    """What changes when a module in `part` is replaced or resized."""
+    modules = modules_in(part)
+    return [*modules, *(p.shape for m in modules for p in m._parameters.values() if p is not None)]
+
+
+def _measure(experts: Experts, example: Tensor) -> Costs:
+    own = tuple(experts.measure(example))
+    if not isinstance(experts, ExpertList):
+        return Costs(own, own)
+    return Costs(
+        own, tuple(c + nested_flops(e, example) for c, e in zip(own, experts, strict=True))
+    )
+
+
+def nested_flops(module: nn.Module, x: Tensor, run: Callable[[Tensor], Any] | None = None) -> float:
+    """What the routed layers in `module` would take in full, for the input `x`."""
+    layers = {each for each in module.modules() if isinstance(each, RoutedLayer)}
+    total = 0.0
+
+    def note(layer: RoutedLayer, decision: Decision) -> None:
+        nonlocal total
+        total += float(layer.bill(decision).dense.sum())
+
+    def listen(x: Tensor) -> Any:
+        with ExitStack() as stack:
+            for layer in layers - nested_layers(layers):
+                stack.enter_context(layer.taps.listening(partial(note, layer)))
+            return (run or module)(x)
+
+    if layers:
+        probe(module, x, listen)
+    return total

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from bidroute._utils.passes import recomputing
 from bidroute._utils.threads import PerThread
+from bidroute.layers.base import BoundMask, RoutedLayer, routed_layers
 from bidroute.layers.guard import guard_config
-from bidroute.layers.mixture import BoundMask, MixtureOfExperts, routed_layers
-from bidroute.layers.taps import Decision, recomputing
+from bidroute.layers.taps import Decision
 
 
 def bind_mask(model: nn.Module, argument: str = "attention_mask") -> nn.Module:
@@ -72,7 +73,7 @@ def bind(scope: nn.Module, argument: str, layers: list[str], undo: ExitStack) ->
     undo.enter_context(scope.register_forward_hook(binding.leave, always_call=True))
     for name in layers:
         layer, depth = scope.get_submodule(name), len(name.split(".")) if name else 0
-        assert isinstance(layer, MixtureOfExperts)
+        assert isinstance(layer, RoutedLayer)
         if layer.bound_mask is None or depth <= layer.bound_mask.depth:
             undo.callback(setattr, layer, "bound_mask", layer.bound_mask)
             layer.bound_mask = BoundMask(binding, argument, depth)
@@ -132,7 +133,7 @@ class _Binding:
         self.inverted = argument.endswith("key_padding_mask")
         attention = (m for m in scope.modules() if isinstance(m, nn.MultiheadAttention))
         self.transposed = self.inverted and any(not m.batch_first for m in attention)
-        self.open = PerThread()
+        self.open: PerThread[Tensor | None] = PerThread()
         self.replayed: Tensor | None = None  # the mask of the pass that backward is in
 
     def enter(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -143,11 +144,11 @@ class _Binding:
             mask = None
         elif self.inverted:
             mask = mask.t() == 0 if self.transposed else mask == 0
-        self.open.tensors.append(mask)
+        self.open.values.append(mask)
 
     def leave(self, _: nn.Module, args: tuple[Any, ...], output: object) -> None:
-        mask = self.open.tensors[-1] if self.open.tensors else None
-        self.open.tensors.clear()  # also any that a KeyboardInterrupt left behind
+        mask = self.open.values[-1] if self.open.values else None
+        self.open.values.clear()  # also any that a KeyboardInterrupt left behind
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return
         # Backward takes later passes first, so each pass's outputs can bring its mask back.
@@ -157,7 +158,7 @@ class _Binding:
                 tensor.register_hook(lambda _: setattr(self, "replayed", mask))
 
     def __call__(self, shape: torch.Size) -> Tensor | None:
-        masks = self.open.tensors
+        masks = self.open.values
         mask = masks[-1] if masks else self.replayed if recomputing() else None
         if mask is None or mask.shape == shape:
             return mask

@@ -1,48 +1,48 @@
 """The layer: route, run the winners, sum."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
 
 from bidroute._utils import checks
+from bidroute._utils.precision import constant
 from bidroute._utils.probing import probe
-from bidroute.experts import ExpertList, FeedForwardExperts
+from bidroute._utils.rebuilding import describe
+from bidroute.experts import ExpertList, Experts
 from bidroute.experts.modules import zeros_from
-from bidroute.kernels.backends import asynchronous
+from bidroute.kernels import asynchronous
 from bidroute.layers import padding
-from bidroute.layers.costs import CostMeter
-from bidroute.layers.records import Recorded
-from bidroute.layers.taps import Decision, Taps
-from bidroute.routers import PricedRouter, Router, Routing
+from bidroute.layers.base import Bill, RoutedLayer, Spending
+from bidroute.layers.costs import CostMeter, Item
+from bidroute.layers.migration import mixture_from_format_1
+from bidroute.layers.taps import ROUTERS, Decision
+from bidroute.routers import Auction, Router, Routing
+from bidroute.routers.auction import Terms
+from bidroute.routers.selection import revive
+
+_REMEDY = "Pass example_input (a batch of what the experts get) or costs."
 
 
-class BoundMask(NamedTuple):
-    """Where a layer gets its mask when it is called without one."""
-
-    read: Callable[[torch.Size], Tensor | None]  # given the shape of the items
-    argument: str
-    depth: int  # how many modules up the mask comes in
-
-
-class MixtureOfExperts(Recorded):
+class MixtureOfExperts(RoutedLayer):
     """Runs the experts that each item won, and sums their weighted outputs. Losers never run.
 
     Args:
-        experts: `FeedForwardExperts`, or any modules whose outputs have the same shape.
+        experts: `FeedForwardExperts`, other `Experts`, or any modules with outputs of one shape.
         router: A module from features [items, dim] to a `Routing`.
         shared: An expert that always runs, with weight 1.
         pool: A module that makes the router's features from `x`. Their leading dimensions then
             count the items, and experts get whole samples.
-        costs: Each expert's FLOPs for one item. Measured if left out.
+        costs: Each expert's FLOPs for one item. If left out, they are measured for each shape of
+            item, and again when a module is replaced.
         example_input: A batch of items to measure costs on, if they aren't vectors of `dim`
             features.
 
     Attributes:
-        costs: [experts], each expert's FLOPs for one item.
+        costs: [experts], each expert's FLOPs for an item like those of `example_input`.
 
     Examples:
         >>> from bidroute import BiddingRouter, FeedForwardExperts
@@ -51,11 +51,9 @@ class MixtureOfExperts(Recorded):
         torch.Size([2, 10, 64])
     """
 
-    costs: Tensor
-
     def __init__(
         self,
-        experts: FeedForwardExperts | Iterable[nn.Module],
+        experts: Experts | Iterable[nn.Module],
         router: nn.Module,
         *,
         shared: nn.Module | None = None,
@@ -63,55 +61,120 @@ class MixtureOfExperts(Recorded):
         costs: Sequence[float] | Tensor | None = None,
         example_input: Tensor | None = None,
     ) -> None:
-        super().__init__()
+        experts = _as_experts(experts)
+        super().__init__(len(experts))
         for name, part in {"router": router, "shared": shared, "pool": pool}.items():
             if not isinstance(part, nn.Module) and (part is not None or name == "router"):
                 raise TypeError(f"{name} must be an nn.Module, got {type(part).__name__}")
-        self.experts = _as_experts(experts)
+        given = None if costs is None else _checked_costs(costs, self.num_experts)
+        usual, self._vectors = _usual_item(experts, router, pool, example_input, given is None)
+        self.meter = CostMeter(experts, usual, given)
+        self.experts: nn.Module = experts
         self.router = router
         self.shared = shared
         self.pool = pool
-        self.num_experts = len(self.experts)
-        if (bidders := getattr(router, "num_experts", self.num_experts)) != self.num_experts:
+        try:
+            self.meter.costs()
+        except (RuntimeError, IndexError, AssertionError, ValueError) as error:
             raise ValueError(
-                f"The router was built for {bidders} experts, got {self.num_experts} experts"
-            )
+                f"Cannot measure costs on an input of shape {[1, *usual.shape]}: {error}\n{_REMEDY}"
+            ) from error
+        self.move_record(next(self.parameters(), self.costs).device)
 
-        given = None if costs is None else _checked_costs(costs, self.num_experts)
-        self.meter = CostMeter(self.experts, shared, pool, given)
-        self._costs = given if given and example_input is None else self._measure(example_input)
-        costs = torch.empty(self.num_experts, dtype=torch.float32)
-        self.register_buffer("costs", costs)
-        for name, buffer in self.named_buffers(recurse=False):
-            setattr(
-                self, name, torch.zeros_like(buffer, device=next(self.parameters(), costs).device)
-            )
-        self.reset_parameters()
-        self.taps = Taps()
-        self.bound_mask: BoundMask | None = None
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Keep the costs with the experts and the auction, also when either is replaced."""
+        if name == "experts":
+            if not isinstance(value, nn.Module) or isinstance(value, nn.ModuleList | nn.Sequential):
+                value = _as_experts(value)
+            inner = _as_experts(next((m for m in value.modules() if isinstance(m, Experts)), value))
+            self._check_count("The replacement has", len(inner))
+            if inner is not self.meter.inner:  # else it is a wrapper, such as PEFT's
+                self.meter.given = None
+            self.meter.experts = value
+        elif name == "router":
+            self._check_count("The router was built for", getattr(value, "num_experts", None))
+            if isinstance(auction := getattr(value, "auction", None), Auction):
+                auction.meter = self.meter
+        super().__setattr__(name, value)
 
-    def reset_parameters(self) -> None:
-        """Restore the costs, as is needed after `to_empty`. The parts reset themselves."""
-        self.costs.copy_(self.costs.new_tensor(self._costs))
-        if isinstance(self.router, PricedRouter):
-            self.router.set_costs(self._costs)
+    @property
+    def auction(self) -> Auction | None:
+        auction = getattr(self.router, "auction", None)
+        return auction if isinstance(auction, Auction) else None
 
-    def costs_for(self, samples: Tensor) -> Tensor:
-        """`costs`, for items shaped like those of the batch `samples`."""
-        costs = self.meter.experts(samples.new_zeros(1, *samples.shape[1:]))
-        return self.costs if costs == self._costs else self.costs.new_tensor(costs)
+    @property
+    def usual_costs(self) -> tuple[float, ...]:
+        vectors = self._vectors if self.meter.given is None else 1
+        return tuple(cost / vectors for cost in self.meter.costs().full)
+
+    @property
+    def reach(self) -> tuple[float, float]:
+        own, full = self.meter.costs()
+        fewest, most = getattr(self.router, "winners", (0, self.num_experts))
+        scale = sum(self.usual_costs) / (sum(full) or 1)
+        return scale * sum(sorted(own)[:fewest]), scale * sum(sorted(full)[-most:])
+
+    @property
+    def routed_parts(self) -> list[nn.Module]:
+        return [self.experts]
+
+    @property
+    def balanced(self) -> bool:
+        return bool(getattr(self.router, "balanced", True))
+
+    def revive(self, shares: Tensor) -> None:
+        if isinstance(self.router, Router) and hasattr(self.router, "boost"):
+            revive(self.router.boost, shares)  # type: ignore[arg-type]
+
+    def bill(self, decision: Decision) -> Bill:
+        meter, won, (samples, features) = self.meter, decision.routing.won.cpu(), decision.details
+        item, real = Item.of(samples), decision.real
+        own, full = meter.costs(item)
+        # A pool takes the items with all the dimensions that count them.
+        pooled = item._replace(shape=(1,) * (len(decision.shape) - 1) + item.shape)
+        router = getattr(self.router, "flops", None)
+        if router is None:
+            router = meter.flops("router", self.router, Item.of(features))
+        counted = (won.new_ones(len(won)) if real is None else real.cpu()).double()
+        return Bill(
+            (won * constant(own, torch.float64, won.device)).sum(-1),
+            counted * (router + meter.flops("pool", self.pool, pooled)),
+            counted * meter.flops("shared", self.shared, item),
+            counted * sum(full),
+        )
+
+    def spending(self, decision: Decision, unit: float) -> Spending:
+        bids, won, _ = decision.routing
+        item, auction = Item.of(decision.details[0]), self.auction
+        own, full = ([round(cost / unit) for cost in costs] for costs in self.meter.costs(item))
+
+        def charges(costs: list[int]) -> Tensor:
+            return constant(tuple(costs), torch.int64, won.device)
+
+        spent = (won * charges(own)).sum(-1)
+        dense = torch.full_like(spent, sum(full))
+        if auction is None:
+            return Spending(spent, dense, fixed=spent)
+        fixed = torch.full_like(spent, sum(sorted(full)[: auction.min_experts]))
+        if own != full:  # A winner's nested layers bill themselves, but would go if it lost.
+            fixed += spent - (won * charges(full)).sum(-1)
+        costs = self.meter.relative(won.device, item)
+        return Spending(spent, dense, fixed, *auction.demand(bids.detach(), costs, charges(full)))
 
     def record(self) -> dict[str, Any]:
-        def describe(part: nn.Module) -> dict[str, Any]:
-            ours = isinstance(part, Router | FeedForwardExperts)
-            return {"kind": type(part).__name__, **(getattr(part, "options", {}) if ours else {})}
-
         return {
-            "experts": describe(self.experts),
+            "experts": describe(self.meter.inner),
             "router": describe(self.router),
             "custom": self.shared is not None or self.pool is not None,
             "mask": None if self.bound_mask is None else self.bound_mask[1:],
+            "costs": self.meter.given,
         }
+
+    def load_record(self, record: dict[str, Any]) -> None:
+        self.meter.given = record["costs"] and tuple(record["costs"])
+
+    def migrate(self, record: dict[str, Any], state: dict[str, Any], prefix: str) -> None:
+        mixture_from_format_1(self, record, state, prefix)
 
     @overload
     def forward(
@@ -160,27 +223,45 @@ class MixtureOfExperts(Recorded):
             mask = self.bound_mask.read(shape)
         real = None if mask is None else padding.real_items(mask, shape).to(x.device)
 
+        router, auction = self.router, self.auction
+        if not torch.compiler.is_compiling():
+            router = ROUTERS.get(self.taps) or router
         # Any other router may mix its items, and a hook may change who won.
-        predictable = isinstance(self.router, Router) and not self.router._forward_hooks
+        predictable = isinstance(router, Router) and not router._forward_hooks
+        price = None if auction is None else self.taps.price(auction.price, features, shape)
+        route = partial(self._route, router, Item.of(samples))
+        if isinstance(price, Tensor) and price.ndim:
+            inputs: tuple[Tensor, ...] = features, price
+        else:
+            inputs, route = (features,), partial(route, price=price)
         unpadded = padding.blanking if predictable and asynchronous(x) else padding.skipping
-        routing: Routing = unpadded(self._route, features, real)
+        routing: Routing = unpadded(route, real, *inputs)
         weights = routing.weights
         if self.taps.wanted(self.training):
-            empty = (t.new_empty(0, *t.shape[1:]) for t in (samples, features))
-            weights = self.taps.report(Decision(routing, shape, real, *empty), self.training)
-        bound = getattr(self.router, "max_winners", None) if predictable else None
+            empty = [t.new_empty(0, *t.shape[1:]) for t in (samples, features)]
+            weights = self.taps.report(
+                Decision(routing, shape, real, empty), self.training, weights
+            )
+        bound = getattr(router, "max_winners", None) if predictable else None
         out: Tensor = self.experts(samples, routing.won, weights, bound)
         if self.shared is not None:
-            out = out + padding.skipping(partial(_run_shared, self.shared, out), samples, real)
+            out = out + padding.skipping(partial(_run_shared, self.shared, out), real, samples)
 
         out = out.reshape(*shape, *out.shape[1:])
         return (out, routing) if return_routing else out
 
-    def _route(self, features: Tensor) -> Routing:
-        routing = self.router(features)
+    def _route(
+        self, router: nn.Module, item: Item, features: Tensor, price: Tensor | float | None
+    ) -> Routing:
+        auction = self.auction
+        if auction is None or price is None:
+            routing = router(features)
+        else:
+            terms = Terms(price, self.meter.relative(features.device, item))
+            routing = auction.call.during(terms, router, features)
         if not isinstance(routing, Routing):
             raise TypeError(f"The router must return a Routing, got {type(routing).__name__}")
-        if isinstance(self.router, Router):
+        if isinstance(router, Router):
             return routing
         expected = [len(features), self.num_experts]
         shapes = [list(t.shape) for t in routing]
@@ -205,47 +286,39 @@ class MixtureOfExperts(Recorded):
             )
         return shape
 
-    def _measure(self, example: Tensor | None) -> list[float]:
-        remedy = "Pass example_input (a batch of what the experts get) or costs."
-        if example is not None:
-            if not isinstance(example, Tensor) or example.ndim == 0 or len(example) == 0:
-                raise ValueError(f"example_input must be a batch of items, got {example!r}")
-            item_dims = 1 if self.pool is None else probe(self.pool, example)[0].ndim - 1
-            costs = self.meter.bill(example, item_dims).experts
-            tokens = self.pool is None and example.shape[2:] == (getattr(self.router, "dim", 0),)
-            return [cost / example.shape[1] for cost in costs] if tokens else costs
-        dim = getattr(self.experts, "dim", None) or getattr(self.router, "dim", None)
-        if dim is None:
-            raise ValueError(f"Cannot measure costs: the router has no attribute dim. {remedy}")
-        vector = torch.zeros(1, dim)
-        try:
-            if self.pool is not None:  # It takes whole samples, whose shape is not known yet.
-                return self.meter.experts(vector)
-            return self.meter.bill(vector).experts
-        except (RuntimeError, IndexError, AssertionError, ValueError) as error:
-            raise ValueError(
-                f"Cannot measure costs on an input of shape [1, {dim}]: {error}\n{remedy}"
-            ) from error
+    def _check_count(self, subject: str, count: int | None) -> None:
+        if count not in (None, self.num_experts):
+            raise ValueError(f"{subject} {count} experts, got {self.num_experts} in the layer")
 
 
-def routed_layers(model: nn.Module) -> dict[str, MixtureOfExperts]:
-    """The `MixtureOfExperts` layers in `model`, by name. There must be one."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    layers = {name: m for name, m in model.named_modules() if isinstance(m, MixtureOfExperts)}
-    if not layers:
-        raise ValueError(
-            f"{type(model).__name__} has no MixtureOfExperts layer. Put one in the model first."
-        )
-    return layers
+def _usual_item(
+    experts: Experts,
+    router: nn.Module,
+    pool: nn.Module | None,
+    example: Tensor | None,
+    needed: bool,
+) -> tuple[Item, int]:
+    """The item to measure costs on, and how many of the router's vectors it is a sequence of."""
+    if example is None:
+        dim = getattr(experts, "dim", None) or getattr(router, "dim", None)
+        if dim is None and needed:
+            raise ValueError(f"Cannot measure costs: the router has no attribute dim. {_REMEDY}")
+        return Item((dim or 1,)), 1
+    if not isinstance(example, Tensor) or example.ndim == 0 or len(example) == 0:
+        raise ValueError(f"example_input must be a batch of items, got {example!r}")
+    item_dims = 1 if pool is None else probe(pool, example)[0].ndim - 1
+    tokens = pool is None and example.shape[2:] == (getattr(router, "dim", 0),)
+    return Item.of(example.reshape(-1, *example.shape[item_dims:])), example.shape[
+        1
+    ] if tokens else 1
 
 
-def _as_experts(experts: object) -> FeedForwardExperts | ExpertList:
-    if isinstance(experts, FeedForwardExperts):
+def _as_experts(experts: object) -> Experts:
+    if isinstance(experts, Experts):
         return experts
     if not isinstance(experts, Iterable):
         raise TypeError(
-            "experts must be FeedForwardExperts or a sequence of modules, got "
+            "experts must be FeedForwardExperts, other Experts or a sequence of modules, got "
             f"{type(experts).__name__}"
         )
     modules = ExpertList(experts)
@@ -254,11 +327,11 @@ def _as_experts(experts: object) -> FeedForwardExperts | ExpertList:
     return modules
 
 
-def _checked_costs(costs: Sequence[float] | Tensor, num_experts: int) -> list[float]:
+def _checked_costs(costs: Sequence[float] | Tensor, num_experts: int) -> tuple[float, ...]:
     values = costs.tolist() if isinstance(costs, Tensor) else costs
     if not isinstance(values, Iterable) or len(values) != num_experts:
         raise ValueError(f"costs must hold {num_experts} numbers, one an expert, got {values!r}")
-    return [checks.number(f"costs[{index}]", cost) for index, cost in enumerate(values)]
+    return tuple(checks.number(f"costs[{index}]", cost) for index, cost in enumerate(values))
 
 
 def _run_shared(shared: nn.Module, like: Tensor, samples: Tensor) -> Tensor:

@@ -21,21 +21,22 @@ def real_items(mask: Tensor, shape: torch.Size) -> Tensor:
     return mask.flatten().bool()
 
 
-def skipping(function: Callable[[Tensor], Any], x: Tensor, real: Tensor | None) -> Any:
-    """Call `function` on the `real` rows of `x` alone. Its results get zeros for the others."""
+def skipping(function: Callable[..., Any], real: Tensor | None, *inputs: Tensor) -> Any:
+    """Call `function` on the `real` rows of `inputs` alone. Its results get zeros for the rest."""
     if real is None:
-        return function(x)
+        return function(*inputs)
     rows = real.nonzero().squeeze(1)
     return tree_map(
-        lambda y: y.new_zeros(len(x), *y.shape[1:]).index_copy_(0, rows, y),
-        function(x.index_select(0, rows)),
+        lambda y: y.new_zeros(len(real), *y.shape[1:]).index_copy_(0, rows, y),
+        function(*(x.index_select(0, rows) for x in inputs)),
     )
 
 
-def blanking(function: Callable[[Tensor], Any], x: Tensor, real: Tensor | None) -> Any:
+def blanking(function: Callable[..., Any], real: Tensor | None, *inputs: Tensor) -> Any:
     """`skipping` with no host sync, for a `function` of matrices that treats each row alone."""
     if real is None:
-        return function(x)
+        return function(*inputs)
     return tree_map(
-        lambda y: y.where(real[:, None], y.new_zeros(())), function(x.where(real[:, None], 0))
+        lambda y: y.where(real[:, None], y.new_zeros(())),
+        function(*(x.where(real[:, None], 0) for x in inputs)),
     )

@@ -1,21 +1,30 @@
-"""How `track`, `calibrate` and a controller hear of a layer's decisions.
+"""How a layer meets its callers: the price that it runs at, and who hears of its decisions.
 
-In eager mode a layer just calls them. A compiled graph cannot, and the first pass of a reentrant
-checkpoint has no graph to hang a penalty on. So a compiled graph reports through the operator
-`bidroute::tap`, and in both cases the backward pass of the weights hands the layer's penalty term
-the gradient that reached `penalty()`, loss scale included.
+`track`, `budget` and fitting attach for one thread or asyncio task, and a controller for all. They
+cannot pass arguments, since the layer lies deep in a model whose code isn't theirs.
+
+In eager mode a layer just calls them. A compiled graph cannot, so it goes through the operators
+`bidroute::price` and `bidroute::tap`. `bidroute.pricing.ledger` tells how a training pass goes on.
 """
 
-import threading
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from bidroute._utils.passes import in_checkpoint, recomputing
+from bidroute._utils.threads import PerTask
 from bidroute.routers import Routing
+
+_CHECKPOINTED = (
+    "A checkpointed pass runs again in backward, where the price of a bidroute.budget block or of "
+    "fitting cannot follow it. Switch checkpointing off, or use set_compute."
+)
 
 
 class Decision(NamedTuple):
@@ -24,37 +33,58 @@ class Decision(NamedTuple):
     routing: Routing  # zeros for padding
     shape: Sequence[int]  # the leading dimensions, which count the items
     real: Tensor | None  # [items], false for padding, if there was a mask
-    samples: Tensor  # an empty batch of what the experts got
-    features: Tensor  # an empty batch of what the router got
+    details: list[Tensor]  # whatever else the layer needs to bill it
+
+
+class SamplePrices(NamedTuple):
+    """A price for each sample of a batch."""
+
+    prices: list[float]
+    dim: int  # the dimension of the items that counts samples
+
+    def for_items(self, shape: Sequence[int], device: torch.device) -> Tensor:
+        """[items, 1]. A sample may fill several rows in a run, as beams and flattened tokens do."""
+        samples, dim = len(self.prices), min(self.dim, len(shape) - 1)
+        if not shape or shape[dim] % samples:
+            raise ValueError(
+                f"bidroute.budget got budgets for {samples} samples, and a layer got items of "
+                f"shape {list(shape)}. Pass one budget for each sample of the batch."
+            )
+        prices = torch.tensor(self.prices, dtype=torch.float32, device=device)
+        prices = prices.repeat_interleave(math.prod(shape[dim:]) // samples)
+        return prices.repeat(math.prod(shape[:dim])).unsqueeze(1)
 
 
 Listener = Callable[[Decision], object]
+Price = float | Tensor | SamplePrices
 
 
-class Trainer(Protocol):
-    """A controller's stake in one layer."""
+class Bookkeeper(Protocol):
+    """A controller's account for one layer."""
 
     def term(self, routing: Routing) -> Tensor:
         """The penalty for these items, summed."""
 
-    def record(self, decision: Decision, term: Tensor) -> None:
-        """Count a training pass."""
+    def record(self, decision: Decision, term: Tensor, graphed: bool, relayed: bool) -> None:
+        """Count a pass in train mode, if it is one that trains."""
 
-    def term_gradient(self) -> Tensor | None:
+    def relay(self) -> Tensor | None:
         """The loss's gradient for a term, once a backward pass has been through `penalty()`."""
 
 
-def recomputing() -> bool:
-    """Whether this forward pass runs inside a backward pass, as a checkpoint's second one does."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+# What a thread or task has put in the place of a layer's stored price, and of its router.
+PRICES: PerTask["Taps", Price] = PerTask("bidroute.prices")
+ROUTERS: PerTask["Taps", nn.Module] = PerTask("bidroute.routers")
+_LISTENING: PerTask[Listener, bool] = PerTask("bidroute.listening")
 
 
 class Taps:
     """Everything attached to one layer. A copy of the layer starts with nothing attached."""
 
     def __init__(self) -> None:
-        self.trainer: Trainer | None = None
-        self._listeners: list[tuple[int, Listener]] = []
+        self.account: Bookkeeper | None = None
+        self._listeners: list[Listener] = []
+        self._budgeted = False  # whether the last compiled pass had a graph and a price of its own
         # A tensor, so that layers can share one compiled graph.
         with torch.inference_mode(False):
             self._key = torch.tensor(id(self), device="cpu")
@@ -65,78 +95,112 @@ class Taps:
 
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
-        """Call `listener` with each decision made in this thread."""
-        entry = threading.get_ident(), listener
-        self._listeners.append(entry)
+        """Call `listener` with each decision made in this thread or task."""
+        self._listeners.append(listener)
         try:
-            yield
+            with _LISTENING.holding({listener: True}):
+                yield
         finally:
-            self._listeners.remove(entry)
+            self._listeners.remove(listener)
+
+    def price(self, stored: Tensor, x: Tensor, shape: Sequence[int]) -> Tensor | float:
+        """The price for the items of `x`, which have this shape: a scalar, or [items, 1]."""
+        if not torch.compiler.is_compiling():
+            return self._price(stored, shape, torch.is_grad_enabled())
+        if torch.compiler.is_exporting():
+            return stored
+        return _price(self._key, stored, x.detach(), shape, torch.is_grad_enabled())  # type: ignore[no-any-return]
 
     def wanted(self, training: bool) -> bool:
         """Whether anyone would hear of a decision."""
-        return len(self._listeners) > 0 or (training and self.trainer is not None)
+        return len(self._listeners) > 0 or (training and self.account is not None)
 
-    def report(self, decision: Decision, training: bool) -> Tensor:
-        """Pass a decision on, and return the weights that the layer should use."""
-        routing = decision.routing
-        term = self.trainer.term(routing) if training and self.trainer else None
-        weights = routing.weights
+    def report(self, decision: Decision, training: bool, through: Tensor) -> Tensor:
+        """Pass a decision on. The layer must go on with the copy of `through` that this returns."""
+        term = self.account.term(decision.routing) if training and self.account else None
+        graphed = torch.is_grad_enabled()
         if torch.compiler.is_compiling():
-            weights = torch.ops.bidroute.tap(self._key, term, *routing, *decision[1:])
-        elif not recomputing():
-            self._deliver(decision, term)
+            return _tap(self._key, term, through, graphed, *decision.routing, *decision[1:])  # type: ignore[no-any-return]
+        if not recomputing():
+            self._deliver(decision, term, graphed, relayed=not graphed)
         elif term is not None:
-            weights = _Relay.apply(self._key, term, weights)
-        return weights
+            return _Relay.apply(self._key, term, through)  # type: ignore[no-any-return]
+        return through
 
-    def _deliver(self, decision: Decision, term: Tensor | None) -> None:
-        if term is not None and self.trainer:
-            self.trainer.record(decision, term)
-        for thread, listener in tuple(self._listeners):
-            if thread == threading.get_ident():
+    def _price(self, stored: Tensor, shape: Sequence[int], graphed: bool) -> Tensor | float:
+        price = PRICES.get(self)
+        if price is None or recomputing():
+            return stored
+        if in_checkpoint(graphed):
+            raise RuntimeError(_CHECKPOINTED)
+        return price.for_items(shape, stored.device) if isinstance(price, SamplePrices) else price
+
+    def _deliver(
+        self, decision: Decision, term: Tensor | None, graphed: bool, relayed: bool
+    ) -> None:
+        if term is not None and self.account and PRICES.get(self) is None:
+            self.account.record(decision, term, graphed, relayed)
+        for listener in tuple(self._listeners):
+            if _LISTENING.get(listener):
                 listener(decision)
 
 
 _BY_KEY: weakref.WeakValueDictionary[int, Taps] = weakref.WeakValueDictionary()
+_ON_THE_HOST = (torch.Tag.cudagraph_unsafe,)
 
 
-@torch.library.custom_op("bidroute::tap", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+@torch.library.custom_op("bidroute::price", mutates_args=(), tags=_ON_THE_HOST)
+def _price(key: Tensor, stored: Tensor, x: Tensor, shape: Sequence[int], graphed: bool) -> Tensor:
+    # `x` only keeps the compiler from taking the result for a constant.
+    taps = _BY_KEY[int(key)]
+    # A checkpoint inside the graph shows only when it runs again.
+    if not recomputing():
+        taps._budgeted = graphed and PRICES.get(taps) is not None
+    elif taps._budgeted:
+        raise RuntimeError(_CHECKPOINTED)
+    price = taps._price(stored, shape, graphed)
+    return stored.new_zeros(math.prod(shape), 1).add_(price)
+
+
+@torch.library.custom_op("bidroute::tap", mutates_args=(), tags=_ON_THE_HOST)
 def _tap(
     key: Tensor,
     term: Tensor | None,
+    through: Tensor,
+    graphed: bool,
     bids: Tensor,
     won: Tensor,
     weights: Tensor,
     shape: Sequence[int],
     real: Tensor | None,
-    samples: Tensor,
-    features: Tensor,
+    details: list[Tensor],
 ) -> Tensor:
     if not recomputing():
         # Copies, because a compiled graph reuses its buffers.
-        routing = Routing(*(t.detach().clone() for t in (bids, won, weights)))
-        real, term = (t if t is None else t.detach().clone() for t in (real, term))
-        _BY_KEY[int(key)]._deliver(Decision(routing, shape, real, samples, features), term)
-    return weights.clone()
+        decision, term = tree_map_only(
+            Tensor,
+            lambda t: t.detach().clone(),
+            (Decision(Routing(bids, won, weights), shape, real, details), term),
+        )
+        _BY_KEY[int(key)]._deliver(decision, term, graphed, relayed=True)
+    return through.clone()
 
 
-@torch.library.custom_op(
-    "bidroute::tap_backward", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
-)
+@torch.library.custom_op("bidroute::tap_backward", mutates_args=(), tags=_ON_THE_HOST)
 def _tap_backward(key: Tensor, grad: Tensor) -> Tensor:
-    trainer = _BY_KEY[int(key)].trainer
-    gradient = trainer.term_gradient() if trainer else None
-    return grad.new_zeros(()) if gradient is None else gradient.to(grad, copy=True)
+    account = _BY_KEY[int(key)].account
+    gradient = account.relay() if account else None
+    zero = grad.new_zeros((), dtype=torch.promote_types(grad.dtype, torch.float32))
+    return zero if gradient is None else gradient.to(zero, copy=True)
 
 
 class _Relay(torch.autograd.Function):
     """The backward of `tap` with no operator in forward: selective checkpointing counts those."""
 
     @staticmethod
-    def forward(ctx: Any, key: Tensor, term: Tensor, weights: Tensor) -> Tensor:
+    def forward(ctx: Any, key: Tensor, term: Tensor, through: Tensor) -> Tensor:
         ctx.key = key
-        return weights.detach()
+        return through.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -144,14 +208,17 @@ class _Relay(torch.autograd.Function):
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.key = inputs[0]
+    ctx.key, ctx.details = inputs[0], len(inputs[-1])
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     grad_term = _tap_backward(ctx.key, grad) if ctx.needs_input_grad[1] else None
-    return None, grad_term, None, None, grad, None, None, None, None
+    return None, grad_term, grad, *[None] * 6, [None] * ctx.details
 
 
-_tap.register_fake(lambda key, term, bids, won, weights, *rest: torch.empty_like(weights))
-_tap_backward.register_fake(lambda key, grad: grad.new_empty(()))
+_price.register_fake(lambda key, stored, x, shape, graphed: stored.new_empty(math.prod(shape), 1))
+_tap.register_fake(lambda key, term, through, *rest: torch.empty_like(through))
+_tap_backward.register_fake(
+    lambda key, grad: grad.new_empty((), dtype=torch.promote_types(grad.dtype, torch.float32))
+)
 _tap.register_autograd(_differentiate, setup_context=_save)

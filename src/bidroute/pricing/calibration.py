@@ -1,34 +1,39 @@
-"""The dial: find the price of every budget once, then turn it with no data."""
+"""Finds the price of every budget, once."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from bidroute._utils import checks
-from bidroute._utils.batches import Forward, call, take
+from bidroute._utils.batches import Batches, Forward, call
 from bidroute._utils.probing import evaluating
 from bidroute.layers.guard import guard_config
-from bidroute.pricing.market import (
-    MAX_PRICE,
-    Demand,
-    Market,
-    demand_of,
-    interpolate,
-    sum_over_ranks,
-)
-from bidroute.routers.priced import DIAL_POINTS
+from bidroute.pricing.demand import LOG_MAX_PRICE, Curve, Demand, demand_at, sum_over_ranks
+from bidroute.pricing.fingerprint import stamp
+from bidroute.pricing.market import priced_market
+from bidroute.routers.auction import DIAL_POINTS, MAX_PRICE
 
 # How many batches fitting and tuning end by calibrating on.
-CALIBRATION_BATCHES = 20
-# A layer's bids depend on what ran before it, so demand is measured at these shares of the range.
-_SOUNDINGS = (0.7, 0.45, 0.27, 0.15, 0.07, 0.03, 0.01)
+CALIBRATION_BATCHES = 24
+# How many prices to run at, besides the lowest and the highest.
+_SOUNDINGS = 8
 
 
-@torch.no_grad()
+class _Sounding(NamedTuple):
+    """One run of the batches."""
+
+    log_price: float
+    compute: float
+    curve: Curve  # a guess at other prices, since a layer's bids depend on what ran before it
+
+
 def calibrate(
     model: nn.Module,
     batches: Iterable[Any],
@@ -37,19 +42,20 @@ def calibrate(
     max_batches: int = 64,
     process_group: "dist.ProcessGroup | None" = None,
 ) -> None:
-    """Store the price of every budget in the model's `state_dict`, for `set_compute`.
+    """Store the price of every budget in the model's `state_dict`, for `set_compute` and `budget`.
 
-    The model keeps today's price. The batches are run up to 8 times, in eval mode.
+    The batches are run 10 times, in eval mode. Other callers keep today's price throughout.
 
     Args:
         model: A module with bidding layers in it.
         batches: Tensors, tuples of positional arguments or dicts of keyword arguments.
         forward: `forward(model, batch)` runs any other kind of batch, such as `(x, y)`.
-        max_batches: How many batches to read, and hold in memory, at most.
+        max_batches: How many batches to run, and hold in memory. They are drawn evenly from all.
         process_group: The ranks that calibrate together. By default all, and all must call.
 
     Examples:
-        >>> from bidroute import BiddingRouter, FeedForwardExperts, MixtureOfExperts, track
+        >>> from bidroute import BiddingRouter, FeedForwardExperts, MixtureOfExperts
+        >>> from bidroute import set_compute, track
         >>> model = MixtureOfExperts(FeedForwardExperts(16, 8, 8), BiddingRouter(16, 8))
         >>> calibrate(model, [torch.randn(4096, 16)])
         >>> set_compute(model, 0.3)
@@ -58,85 +64,81 @@ def calibrate(
         >>> round(usage.compute, 1)
         0.3
     """
-    market = priced_market(model)
-    held = take(batches, checks.whole("max_batches", max_batches))
-    prices = {router: router.price.clone() for router in market.rates}
-
-    def sound(log_price: Tensor) -> tuple[Demand, bool]:
-        market.price = log_price.exp()
-        with evaluating(model.modules()), demand_of(market) as demand:
-            for batch in held:
-                forward(model, batch)
-        sum_over_ranks(demand.counts, process_group)
-        if demand.empty:
-            raise ValueError("No real item with finite bids reached a routed layer in batches.")
-        chained = sum_over_ranks(demand.counts.new_tensor(demand.calls > len(held)), process_group)
-        return demand, bool(chained)
-
-    try:
-        demand, chained = sound(torch.tensor(-math.inf))
-        low, high = demand.curve()[1][[0, -1]]
-        budgets = low.lerp(high, torch.linspace(0, 1, DIAL_POINTS, device=low.device) ** 2)
-        anchors, rows = [demand.log_price(low.lerp(high, 0.98))], [demand.log_price(budgets)]
-        for share in _SOUNDINGS if chained else ():
-            anchors.append(demand.log_price(low.lerp(high, share)).maximum(anchors[-1]))
-            demand, _ = sound(anchors[-1])
-            rows.append(demand.log_price(budgets))
-        log_prices = _blend(torch.stack(anchors), torch.stack(rows))
-    finally:
-        for router, price in prices.items():
-            router.price.copy_(price)
-    for router, rate in market.rates.items():
-        router.dial.copy_(torch.stack([budgets, log_prices + math.log(rate)]))
-        router.calibrated.fill_(1)
-    guard_config(model)
+    priced_market(model)
+    sample = Batches(batches, checks.whole("max_batches", max_batches)).sample(max_batches)
+    find_dial(model, sample, forward, gather=partial(sum_over_ranks, group=process_group))
 
 
 @torch.no_grad()
-def set_compute(model: nn.Module, compute: float) -> None:
-    """Turn a calibrated model's dial to a budget from 0 to 1, for every caller of that model.
-
-    At 1 every expert runs. See `calibrate` for an example.
-    """
+def find_dial(
+    model: nn.Module,
+    sample: Sequence[Any],
+    forward: Forward,
+    *,
+    gather: Callable[[Tensor], object] | None = None,
+    target: float | None = None,
+) -> None:
+    """`calibrate`, alone unless `gather` sums counts over ranks, and most exact at `target`."""
     market = priced_market(model)
-    budget = checks.number("compute", compute, 0, 1)
-    prices = {}
-    for router in market.rates:
-        budgets, log_prices = router.dial
-        if router.calibrated < 0.999:  # An average of calibrated and outdated weights is outdated.
-            cause = (
-                "has trained since it was calibrated" if router.calibrated else "isn't calibrated"
-            )
-            raise RuntimeError(f"The model {cause}. Call bidroute.calibrate(model, batches) first.")
-        low, high = budgets[[0, -1]].tolist()
-        market.check_reach("compute", budget, low, high)
-        price = interpolate(budgets.new_tensor(budget), budgets, log_prices).exp().item()
-        # The ends hold for any data, also for bids beyond those that calibration saw.
-        prices[router] = 0.0 if budget > high - 1e-6 else MAX_PRICE if budget <= low else price
-    for router, price in prices.items():
-        router.price.fill_(price)
+
+    def run(price: float) -> Demand:
+        with evaluating(model.modules()), demand_at(market, price) as demand:
+            for batch in sample:
+                forward(model, batch)
+        if gather:
+            gather(demand.counts)
+        if demand.empty:
+            raise ValueError("No real item with finite bids reached a routed layer in batches.")
+        return demand
+
+    def sounding(log_price: float, demand: Demand) -> _Sounding:
+        curve = Curve(*(each.cpu() for each in demand.curve()))
+        return _Sounding(log_price, demand.compute.item(), curve)
+
+    with ExitStack() as undo:
+        if (free := run(0)).tied:
+            for auction in market.auctions.values():
+                undo.callback(auction.tiebreak.copy_, auction.tiebreak.clone())
+                auction.break_ties(free.tied)
+            free = run(0)
+        soundings = [sounding(LOG_MAX_PRICE, run(MAX_PRICE)), sounding(-LOG_MAX_PRICE, free)]
+        low, high = (each.compute for each in soundings)
+        for left in range(_SOUNDINGS, 0, -1):
+            aim = target if target is not None and left <= 2 else _widest_gap(soundings)
+            log_price = _join(soundings).log_price(aim).item()
+            soundings.append(sounding(log_price, run(math.exp(log_price))))
+            soundings.sort(key=lambda each: -each.log_price)
+        shares = torch.linspace(0, 1, DIAL_POINTS, dtype=torch.float32, device="cpu") ** 2
+        budgets = low + (high - low) * shares
+        log_prices = _join(soundings).log_price(budgets)
+        stamp(model)
+        undo.pop_all()
+    for layer, auction in market.auctions.items():
+        auction.dial.copy_(torch.stack([budgets, log_prices + math.log(market.rates[layer])]))
+        auction.calibrated.fill_(1)
+        auction.reading = None
+    guard_config(model)
 
 
-def priced_market(model: nn.Module) -> Market:
-    """The market of a model that has a price to set."""
-    market = Market(model)
-    if not market.rates:
-        raise ValueError(
-            f"No layer of {type(model).__name__} has a price. Only BiddingRouter has a dial, and "
-            "only over experts that cost something."
-        )
-    return market
+def _widest_gap(soundings: list[_Sounding]) -> float:
+    """The compute that is farthest from any sounding, on a scale that stretches both ends."""
+    low, *_, high = computes = sorted(each.compute for each in soundings)
+    angles = [math.asin(((compute - low) / (high - low or 1)) ** 0.5) for compute in computes]
+    below, above = max(pairwise(angles), key=lambda gap: gap[1] - gap[0])
+    return low + (high - low) * math.sin((below + above) / 2) ** 2
 
 
-def _blend(anchors: Tensor, rows: Tensor) -> Tensor:
-    """Find each budget's log-price from soundings [anchors, budgets].
-
-    A sounding is exact where its answer is the price that it ran at, so look for the place
-    between two soundings where answer and anchor meet.
-    """
-    if len(anchors) == 1:
-        return rows[0]
-    excess = (anchors[:, None] - rows).cummax(0).values
-    zero = anchors.new_zeros(())
-    found = [interpolate(zero, e.contiguous(), r) for e, r in zip(excess.T, rows.T, strict=True)]
-    return torch.stack(found).cummin(0).values
+def _join(soundings: list[_Sounding]) -> Curve:
+    """A curve that is exact at each sounding, and between two takes the shape that they saw."""
+    log_prices, computes = [], []
+    for dear, cheap in pairwise(soundings):
+        edges = torch.cat([dear.curve.log_prices, cheap.curve.log_prices])
+        edges = edges.clamp(cheap.log_price, dear.log_price).unique().flip(0)
+        rises = [each.curve.compute(edges) for each in (dear, cheap)]
+        rises = [rise - rise[0] for rise in rises]
+        seen = [rise / rise[-1] for rise in rises if rise[-1] > 0]
+        # With no bid in between, the compute is the same at both ends.
+        shape = torch.stack(seen).mean(0) if seen else (edges < edges[0]).float()
+        log_prices.append(edges)
+        computes.append(dear.compute + (cheap.compute - dear.compute) * shape)
+    return Curve(torch.cat(log_prices), torch.cat(computes).cummax(0).values)

@@ -1,7 +1,5 @@
-"""Holds a model to a compute budget while it trains."""
+"""Holds a model to a compute budget while it trains. `ledger` tells how a step goes."""
 
-import math
-import warnings
 import weakref
 from typing import Any
 
@@ -11,25 +9,18 @@ from torch import Tensor, nn
 
 from bidroute._utils import checks
 from bidroute.layers.guard import guard_config
-from bidroute.layers.mixture import MixtureOfExperts
-from bidroute.layers.taps import Decision
-from bidroute.pricing.market import MAX_PRICE, Demand, Market, sum_over_ranks
-from bidroute.pricing.penalty import Terms, balance_term, compute_term
-from bidroute.routers import PricedRouter, Router, Routing
+from bidroute.pricing.demand import Demand, sum_over_ranks
+from bidroute.pricing.ledger import FORGOTTEN, NO_PENALTY, Ledger
+from bidroute.pricing.market import Market
+from bidroute.routers.auction import MAX_PRICE
 
-# No one accumulates this many passes on purpose.
-_FORGOTTEN = 600
-_NO_PENALTY = (
-    "controller.penalty() is not getting the training passes, so nothing balances the loads. Call "
-    "it after each forward pass, and add it to the loss before backward() and controller.step()."
-)
 _NO_STEP = (
     "controller.step() is not being called, so the price and the loads never change. Call it "
     "after each optimizer.step()."
 )
 _NO_PASS = (
     "controller.step() saw no training pass since the last step, and changed nothing. Call it "
-    "once after each optimizer.step(), with the model in train mode."
+    "once after each optimizer.step(), with the model in train mode and gradients on."
 )
 
 
@@ -37,8 +28,8 @@ class LagrangianComputeController:
     """Steers the price of compute, and the experts' loads, between optimizer steps.
 
     Add `penalty()` to the loss of each pass, and call `step()` after each optimizer step. Only
-    layers in train mode count. The price lives in the routers, so a saved model needs no
-    controller. A new controller takes over from any earlier one on the same layers.
+    passes in train mode and with gradients count. The price lives in the layers, so a saved model
+    needs no controller. A new controller takes over from any earlier one on the same layers.
 
     Args:
         model: A module with routed layers in it.
@@ -90,14 +81,13 @@ class LagrangianComputeController:
 
         # What one step leaves for the next changes in place, so that a CUDA graph can replay it.
         self._steps = torch.zeros((), dtype=torch.int64, device=market.device)
-        self._compute = torch.zeros((), device=market.device)
-        self._correction = torch.zeros((), device=market.device)
+        self._compute = torch.zeros_like(self._steps, dtype=torch.float32)
+        self._correction = torch.zeros_like(self._compute)
         self._penalties, self._claimed = 0, False
         self._versions: set[int] = set()
-        self._ledger = _Ledger(market)
-        self._stakes = [_Stake(layer, self._ledger, *weights) for layer in market.layers.values()]
+        self._ledger = Ledger(market, *weights)
         guard_config(model)
-        weakref.finalize(self, _detach, self._stakes)
+        weakref.finalize(self, self._ledger.detach)
 
     @property
     def target_compute(self) -> float | None:
@@ -115,7 +105,8 @@ class LagrangianComputeController:
 
     @lambda_compute.setter
     def lambda_compute(self, value: float) -> None:
-        self._market.price = torch.tensor(checks.number("lambda_compute", value, 0, MAX_PRICE))
+        price = checks.number("lambda_compute", value, 0, MAX_PRICE)
+        self._market.price = torch.full_like(self._market.price, price)
 
     @property
     def compute(self) -> float:
@@ -123,54 +114,55 @@ class LagrangianComputeController:
         return self._compute.item()
 
     def penalty(self) -> Tensor:
-        """Return the penalty of the passes since the last call: a scalar, a mean over items."""
+        """Return the penalty of the passes since the last call: a scalar, a mean over items.
+
+        Under `torch.no_grad()` it only looks, and the next call still gets those passes.
+        """
         self._check_attached()
-        self._penalties += 1
-        self._claimed |= any(stake.terms.waiting for stake in self._stakes)
-        # A parameter's version counts the optimizer's updates to it.
-        routers = (layer.router for layer in self._market.layers.values())
-        self._versions.add(next((p._version for r in routers for p in r.parameters()), 0))
-        if len(self._versions) > 3 or self._penalties > _FORGOTTEN:
-            self._versions.clear()
-            self._ledger.warn(_NO_STEP)
-        return torch.stack([stake.terms.take(self._market.device) for stake in self._stakes]).sum()
+        accounts = self._ledger.accounts
+        if torch.is_grad_enabled():
+            self._claimed |= any(account.tab.passes for account in accounts)
+            self._watch_for_step()
+        return torch.stack([account.take(self._market.device) for account in accounts]).sum()
 
     @torch.no_grad()
     def step(self) -> None:
         """Update the price and the load balance from the passes since the last step."""
         self._check_attached()
         ledger, device = self._ledger, self._market.device
-        if not ledger.demand.calls:
+        demand, accounts = ledger.demand, ledger.accounts
+        for account in accounts:
+            account.check_relayed()
+        if not demand.calls:
             ledger.warn(_NO_PASS)
-        elif not self._claimed and any(s.balance_weight and s.terms.waiting for s in self._stakes):
-            ledger.warn(_NO_PENALTY)
+        elif not self._claimed and any(a.balance_weight and a.tab.passes for a in accounts):
+            ledger.warn(NO_PENALTY)
 
-        demand = ledger.demand
         demand.counts, self._steps, self._compute, self._correction = (
             t.to(device) for t in (demand.counts, self._steps, self._compute, self._correction)
         )
-        counts = [demand.counts, *(stake.counts.to(device) for stake in self._stakes)]
+        counts = [demand.counts, *(account.counts.to(device) for account in accounts)]
         summed = sum_over_ranks(torch.cat(counts), self.process_group)
         total, *loads = summed.split([len(t) for t in counts])
         demand.counts.copy_(total)
         self._compute.copy_(demand.compute.where(~demand.empty, self._compute))
         if self._target is not None and self.lambda_lr and self._market.rates:
             self._steer(demand, self._target)
-        for stake, load in zip(self._stakes, loads, strict=True):
-            stake.step(load)
-        for router in self._market.rates:
-            router.calibrated.masked_fill_(
-                (router.calibrated > 0) & ~demand.empty.to(router.dial.device), -1
-            )
+        for account, load in zip(accounts, loads, strict=True):
+            account.close(load)
+        for auction in self._market.auctions.values():
+            trained = ~demand.empty.to(auction.calibrated.device)
+            auction.calibrated.masked_fill_((auction.calibrated > 0) & trained, -1)
+            auction.reading = None
 
         self._steps += ~demand.empty
         self._penalties, self._claimed = 0, False
         self._versions.clear()
-        ledger.clear()
+        demand.clear()
 
     def remove(self) -> None:
         """Detach from the model, which keeps its price."""
-        _detach(self._stakes)
+        self._ledger.detach()
 
     def state_dict(self) -> dict[str, Any]:
         """What resuming needs, beside the model's own `state_dict`. Take it between steps."""
@@ -180,12 +172,12 @@ class LagrangianComputeController:
             "steps": int(self._steps),
             "compute": self.compute,
             "correction": self._correction.item(),
-            "loads": torch.cat([stake.loads.cpu() for stake in self._stakes]),
+            "loads": torch.cat([account.loads.cpu() for account in self._ledger.accounts]),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a `state_dict`."""
-        sizes = [len(stake.loads) for stake in self._stakes]
+        sizes = [len(account.loads) for account in self._ledger.accounts]
         if missing := self.state_dict().keys() - state.keys():
             raise ValueError(f"This is no controller's state_dict: it lacks {sorted(missing)}")
         if len(state["loads"]) != sum(sizes):
@@ -199,8 +191,8 @@ class LagrangianComputeController:
         self._steps.fill_(state["steps"])
         self._compute.fill_(state["compute"])
         self._correction.fill_(state["correction"])
-        for stake, loads in zip(self._stakes, state["loads"].split(sizes), strict=True):
-            stake.loads.copy_(loads)
+        for account, loads in zip(self._ledger.accounts, state["loads"].split(sizes), strict=True):
+            account.loads.copy_(loads)
 
     def _steer(self, demand: Demand, target: float) -> None:
         price = self._market.price
@@ -212,15 +204,29 @@ class LagrangianComputeController:
         room = min(target, 1 - target) / 4
         error = (target - demand.compute) * settled
         self._correction.add_(self.lambda_lr / 3 * error).clamp_(-room, room)
-        goal = demand.log_price(target + self._correction)
+        goal = demand.curve().log_price(target + self._correction)
         moved = price.log().lerp(goal, self.lambda_lr).where(settled, goal).exp()
         self._market.price = moved.where(~demand.empty, price)
+        tied = demand.tied
+        for auction in self._market.auctions.values():
+            auction.break_ties(tied)
+
+    def _watch_for_step(self) -> None:
+        """Warn if optimizer updates, which a parameter's version counts, pile up with no step."""
+        self._penalties += 1
+        layers = self._market.layers.values()
+        trained = (p for layer in layers for p in layer.parameters() if p.requires_grad)
+        self._versions.add(next((p._version for p in trained), 0))
+        if len(self._versions) > 3 or self._penalties > FORGOTTEN:
+            self._versions.clear()
+            self._ledger.warn(_NO_STEP)
 
     def _check_attached(self) -> None:
-        if any(stake.layer.taps.trainer is not stake for stake in self._stakes):
+        replaced = any(layer.auction is not a for layer, a in self._market.auctions.items())
+        if replaced or not self._ledger.attached:
             raise RuntimeError(
-                "This controller was removed, or a newer one took over its layers. Use that one, "
-                "or build another."
+                "This controller was removed, a newer one took over its layers, or a router was "
+                "replaced. Use the newer one, or build another."
             )
 
     def __repr__(self) -> str:
@@ -228,86 +234,3 @@ class LagrangianComputeController:
             f"LagrangianComputeController(target_compute={self._target}, "
             f"compute={self.compute:.4g}, lambda_compute={self.lambda_compute:.4g})"
         )
-
-
-class _Ledger:
-    """What the layers of one controller have gathered since its last step."""
-
-    def __init__(self, market: Market) -> None:
-        self.market, self.demand = market, Demand(market)
-        self.terms: list[Terms] = []
-        self._warned: set[str] = set()
-
-    def clear(self) -> None:
-        self.demand.clear()
-        for terms in self.terms:
-            terms.clear()
-
-    def sweep(self) -> None:
-        # A later layer's term holds the graph of the earlier layers.
-        for terms in reversed(self.terms):
-            while terms.sweep():
-                if terms.lapsed > _FORGOTTEN:
-                    self.warn(_NO_PENALTY)
-
-    def warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, stacklevel=3)
-
-
-class _Stake:
-    """A controller's `Trainer` in one layer."""
-
-    def __init__(
-        self, layer: MixtureOfExperts, ledger: _Ledger, balance_weight: float, compute_weight: float
-    ) -> None:
-        self.layer, self.ledger, self.terms = layer, ledger, Terms()
-        router, market = layer.router, ledger.market
-        self.balanced = router.balanced if isinstance(router, Router) else True
-        self.balance_weight = balance_weight if self.balanced else 0
-        share = layer.num_experts / sum(map(len, market.costs.values()))
-        self.compute_weight = compute_weight * share if router in market.rates else 0
-        # The last step's loads, so that the penalty adds up over micro-batches and ranks.
-        self.loads = torch.ones_like(layer.costs)
-        self.counts = torch.zeros_like(layer.costs, dtype=torch.int64)
-        ledger.terms.append(self.terms)
-        layer.taps.trainer = self
-
-    def term(self, routing: Routing) -> Tensor:
-        bids, router = routing.bids, self.layer.router
-        term = bids.new_zeros(())
-        if self.balance_weight:
-            term = self.balance_weight * balance_term(bids, self.loads.to(bids.device, copy=True))
-        if self.compute_weight and isinstance(router, PricedRouter):
-            term = term + self.compute_weight * compute_term(router, bids)
-        return term
-
-    def record(self, decision: Decision, term: Tensor) -> None:
-        if self.terms:
-            self.ledger.sweep()
-        self.terms.add(decision, term)
-        loads = self.ledger.demand.add(self.layer, decision)
-        self.counts = self.counts.to(loads.device).add_(loads)
-
-    def term_gradient(self) -> Tensor | None:
-        return self.terms.gradient
-
-    def step(self, counts: Tensor) -> None:
-        router, costs = self.layer.router, self.layer.costs
-        counts = counts.to(costs)
-        ran = counts.sum() > 0
-        self.loads = self.loads.to(costs)
-        self.loads.copy_((counts / counts.mean()).where(ran, self.loads))
-        self.counts.zero_()
-        if self.balanced and isinstance(router, Router):
-            # A dear expert with its share of the FLOPs isn't starving, however few its items.
-            spent = counts * costs
-            router.revive(self.loads.fmax(spent / spent.mean()).where(ran, math.nan))
-
-
-def _detach(stakes: list[_Stake]) -> None:
-    for stake in stakes:
-        stake.terms.clear()
-        if stake.layer.taps.trainer is stake:
-            stake.layer.taps.trainer = None

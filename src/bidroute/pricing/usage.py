@@ -8,25 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bidroute.layers.costs import router_flops
-from bidroute.layers.mixture import MixtureOfExperts, routed_layers
-from bidroute.layers.taps import Decision
+from bidroute.layers import Bill, Decision, RoutedLayer
+from bidroute.layers.base import nested_layers, routed_layers
 
 
 class _Call(NamedTuple):
     won: Tensor  # [..., experts]
-    real: Tensor  # [...]
-    samples: Tensor  # an empty batch, as in `Decision`
-    features: Tensor
-
-
-class _Flops(NamedTuple):
-    """Each item's FLOPs."""
-
-    experts: Tensor
-    router: Tensor
-    shared: Tensor
-    dense: Tensor
+    items: int
+    bill: Bill  # [...]
 
 
 class _Totals:
@@ -73,15 +62,14 @@ class LayerUsage(_Totals):
     dimension. If the calls differ in other dimensions, the items are flattened.
     """
 
-    def __init__(self, layer: MixtureOfExperts) -> None:
+    def __init__(self, layer: RoutedLayer) -> None:
         self._layer = layer
         self._calls: list[_Call] = []
-        self._billed: list[_Flops] = []
 
     @property
     def items(self) -> int:
         """How many real items came."""
-        return sum(int(call.real.sum()) for call in self._calls)
+        return sum(call.items for call in self._calls)
 
     @property
     def won(self) -> Tensor:
@@ -97,32 +85,17 @@ class LayerUsage(_Totals):
     @property
     def item_flops(self) -> Tensor:
         """[...], each item's part of `flops`."""
-        return _join([f.experts + f.router + f.shared for f in self._flops()] or [torch.zeros(0)])
+        bills = (call.bill for call in self._calls)
+        return _join([b.experts + b.router + b.shared for b in bills] or [torch.zeros(0)])
 
     def _record(self, decision: Decision) -> None:
         won, shape = decision.routing.won, tuple(decision.shape) or (1,)
-        real = won.new_ones(len(won)) if decision.real is None else decision.real.clone()
-        won, real = won.reshape(*shape, won.shape[1]), real.view(shape)
-        self._calls.append(_Call(won, real, decision.samples, decision.features))
-
-    def _flops(self) -> list[_Flops]:
-        # Billed only when asked, since a new shape of item means running the experts to measure.
-        for won, real, samples, features in self._calls[len(self._billed) :]:
-            example = samples.new_zeros((1,) * real.ndim + samples.shape[1:])
-            bill = self._layer.meter.bill(example, real.ndim)
-            costs, ones = (
-                torch.tensor(bill.experts, dtype=torch.float64, device="cpu"),
-                real.cpu().double(),
-            )
-            router = router_flops(self._layer.router, features) + bill.pool
-            experts = (won.cpu() * costs).sum(-1)
-            self._billed.append(
-                _Flops(experts, router * ones, bill.shared * ones, costs.sum() * ones)
-            )
-        return self._billed
+        items = len(won) if decision.real is None else int(decision.real.sum())
+        bill = Bill(*(flops.view(shape) for flops in self._layer.bill(decision)))
+        self._calls.append(_Call(won.reshape(*shape, won.shape[1]), items, bill))
 
     def _total(self, part: str) -> float:
-        return math.fsum(getattr(flops, part).sum().item() for flops in self._flops())
+        return math.fsum(getattr(call.bill, part).sum().item() for call in self._calls)
 
 
 class Usage(_Totals):
@@ -134,6 +107,7 @@ class Usage(_Totals):
 
     def __init__(self, layers: dict[str, LayerUsage]) -> None:
         self.layers = layers
+        self._nested = nested_layers(usage._layer for usage in layers.values())
 
     @property
     def item_flops(self) -> Tensor:
@@ -147,7 +121,11 @@ class Usage(_Totals):
         return torch.stack(list(flops.values())).sum(0) if flops else torch.zeros(0)
 
     def _total(self, part: str) -> float:
-        return math.fsum(layer._total(part) for layer in self.layers.values())
+        # A nested layer's full cost is already part of the expert that it lies in.
+        counted = (
+            u for u in self.layers.values() if part != "dense" or u._layer not in self._nested
+        )
+        return math.fsum(usage._total(part) for usage in counted)
 
     def __repr__(self) -> str:
         rows = [["layer", "items", "winners", "compute", "experts", "router", "shared", "FLOPs"]]
@@ -164,7 +142,7 @@ class Usage(_Totals):
 
 @contextmanager
 def track(model: nn.Module) -> Iterator[Usage]:
-    """Count the forward passes that this thread makes through the routed layers of `model`.
+    """Count the passes that this thread or task makes through the routed layers of `model`.
 
     Examples:
         >>> from bidroute import FeedForwardExperts, MixtureOfExperts, TopKRouter

@@ -1,5 +1,6 @@
 """Routers: modules from features [N items, dim] to a `Routing` over E experts."""
 
+from bidroute.routers.auction import Auction
 from bidroute.routers.base import Router, Routing
 from bidroute.routers.bidding import BiddingRouter
 from bidroute.routers.dense import DenseRouter
@@ -8,6 +9,7 @@ from bidroute.routers.priced import PricedRouter
 from bidroute.routers.topk import TopKRouter
 
 __all__ = [
+    "Auction",
     "BiddingRouter",
     "DenseRouter",
     "GateRouter",

@@ -97,7 +97,8 @@ class BiddingRouter(PricedRouter):
         if self.bids == "value":
             bids = self.log_values(x.detach()).exp()
             won = self.auction(bids)
-            return Routing(bids, won, won * (self.scale + 0 * bids))  # 0 × NaN shows a NaN.
+            # A NaN among the features must show in the output, even if the experts never see it.
+            return Routing(bids, won, bids.where(bids.isnan(), self.scale) * won)
         bids = linear(self.features(x), self.weight).softmax(-1)
         won = self.auction(bids)
         weights = bids * won

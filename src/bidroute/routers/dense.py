@@ -1,5 +1,7 @@
 """The router that saves nothing."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.types import Device
@@ -20,6 +22,10 @@ class DenseRouter(Router):
     ) -> None:
         super().__init__(dim, num_experts, device=device, dtype=dtype)
         self.reset_parameters()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return super().options
 
     def forward(self, x: Tensor) -> Routing:
         bids = linear(self.features(x), self.weight).softmax(-1)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from bidroute.routers.base import Routing, highest, linear
+from bidroute.routers.base import Routing, linear
 from bidroute.routers.priced import PricedRouter
+from bidroute.routers.selection import highest
 
 
 class GateRouter(PricedRouter):
@@ -38,6 +39,7 @@ class GateRouter(PricedRouter):
     def forward(self, x: Tensor) -> Routing:
         bids = linear(self.features(x), self.weight).softmax(-1)
         if self.renormalize:
-            bids = bids / (bids * highest(self.boosted(bids), self.max_experts)).sum(-1, True)
+            best = highest(self.auction.limits(bids, None), self.max_experts)
+            bids = bids / (bids * best).sum(-1, True)
         won = self.auction(bids)
         return Routing(bids, won, bids * won)

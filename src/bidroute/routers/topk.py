@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.types import Device
 
 from bidroute._utils import checks
-from bidroute.routers.base import Router, Routing, highest, linear
+from bidroute.routers.base import Router, Routing, linear
+from bidroute.routers.selection import boosted, highest
 
 
 class TopKRouter(Router):
@@ -23,10 +24,15 @@ class TopKRouter(Router):
         norm: 1 makes the weights sum to one, as is usual. 2 gives them unit length.
         scale: A factor on the weights.
 
+    Attributes:
+        boost: [experts], a log-factor on the bids of starving experts, as in `Auction`.
+
     Examples:
         >>> TopKRouter(16, 8, k=2)(torch.randn(3, 16)).won.sum(-1)
         tensor([2, 2, 2])
     """
+
+    boost: Tensor
 
     def __init__(
         self,
@@ -52,7 +58,12 @@ class TopKRouter(Router):
                 "gradient. Leave renormalize out, or raise k."
             )
         self.renormalize = k > 1 if renormalize is None else renormalize
+        self.register_buffer("boost", self.weight.new_empty(num_experts, dtype=torch.float32))
         self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.boost.zero_()
 
     @property
     def winners(self) -> tuple[int, int]:
@@ -61,7 +72,7 @@ class TopKRouter(Router):
     def forward(self, x: Tensor) -> Routing:
         logits = linear(self.features(x), self.weight)
         bids = logits.softmax(-1) if self.scores == "softmax" else logits.sigmoid()
-        won = highest(self.boosted(bids), self.k)
+        won = highest(boosted(bids, self.boost.exp()), self.k)
         weights = bids * won
         if self.renormalize:
             length = weights.sum(-1, True) if self.norm == 1 else weights.norm(dim=-1, keepdim=True)

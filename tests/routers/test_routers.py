@@ -11,7 +11,7 @@ from bidroute import BiddingRouter, DenseRouter, TopKRouter
 @pytest.mark.parametrize("bids", ["softmax", "value"])
 def test_winners_are_the_bids_that_beat_price_times_cost(bids):
     router = BiddingRouter(DIM, 4, bids=bids, min_experts=0)
-    router.set_costs([10, 20, 30, 20])
+    make_layer(router, costs=[10, 20, 30, 20])
     router.price.fill_(0.9)
     routing = router(3 * torch.randn(200, DIM))
     counted = routing.bids * (4 if bids == "softmax" else 1)
@@ -38,9 +38,9 @@ def test_demand_predicts_the_spending_at_every_price(costs, data):
     most = data.draw(st.integers(1, len(costs)))
     fewest = data.draw(st.integers(0, most))
     router = BiddingRouter(DIM, len(costs), min_experts=fewest, max_experts=most)
-    router.set_costs(costs)
+    make_layer(router, count=len(costs), costs=costs)
     x, costs = 5 * torch.randn(40, DIM), torch.tensor(costs)
-    limits, steps = router.demand(router(x).bids, costs)
+    limits, steps = router.auction.demand(router(x).bids, router.auction.terms.costs, costs)
     assert (steps >= 0).all()
     for price in 0, 0.3, 1, 2.5, 1e9:
         router.price.fill_(price)

@@ -1,0 +1,49 @@
+"""What a layer asks of its experts."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bidroute._utils import checks
+from bidroute._utils.probing import probe
+from bidroute._utils.rebuilding import Rebuildable
+
+
+class Experts(Rebuildable):
+    """Base of a layer's experts. A subclass writes `forward`, and `options` for `restore`.
+
+    Attributes:
+        alike: Whether all experts cost the same for any input, which spares the auction asking.
+    """
+
+    alike = False
+
+    def __init__(self, num_experts: int) -> None:
+        super().__init__()
+        self.num_experts = checks.whole("num_experts", num_experts)
+
+    def __len__(self) -> int:
+        return self.num_experts
+
+    def forward(
+        self, x: Tensor, won: Tensor, weights: Tensor, max_winners: int | None = None
+    ) -> Tensor:
+        """Return, for each item of `x`, the sum of its winners' outputs times their weights.
+
+        `won` and `weights` are [items, experts]. `max_winners` promises that no item won more.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define forward")
+
+    def measure(self, example: Tensor) -> list[float]:
+        """Return each expert's FLOPs for one item of the batch `example`.
+
+        By default, those that torch counts when that expert alone wins.
+        """
+
+        def run(expert: int, x: Tensor) -> Tensor:
+            won = (torch.arange(len(self), device=x.device) == expert).repeat(len(x), 1)
+            out: Tensor = self(x, won, won.float())
+            return out
+
+        return [probe(self, example, partial(run, e))[1] / len(example) for e in range(len(self))]

@@ -1,0 +1,136 @@
+"""Turning the dial that `calibrate` made: for every caller, or for one."""
+
+import math
+import time
+from array import array
+from bisect import bisect_left
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from bidroute._utils import checks
+from bidroute._utils.probing import modules_in
+from bidroute.layers.base import RoutedLayer, nested_layers
+from bidroute.layers.taps import PRICES, SamplePrices
+from bidroute.pricing.fingerprint import outgrown
+from bidroute.pricing.market import check_reach, priced_market
+from bidroute.routers.auction import MAX_PRICE
+
+# `budget` looks at the weights again once this many times as long as it took has passed.
+_PATIENCE = 500
+
+
+class _Reading(NamedTuple):
+    """One auction's dial on the host, and until when its check of the weights counts."""
+
+    budgets: list[float]
+    log_prices: list[float]
+    all_priced: bool
+    expires: float
+
+    def price(self, budget: float) -> float:
+        low, high = self.budgets[0], self.budgets[-1]
+        check_reach("compute", budget, low, high, self.all_priced)
+        # The ends hold for any data, also for bids beyond those that calibration saw.
+        if budget > high - 1e-6:
+            return 0.0
+        if budget <= low:
+            return MAX_PRICE
+        right = bisect_left(self.budgets, budget)
+        share = (budget - self.budgets[right - 1]) / (self.budgets[right] - self.budgets[right - 1])
+        log_price = (1 - share) * self.log_prices[right - 1] + share * self.log_prices[right]
+        return array("f", [math.exp(log_price)])[0]  # rounded as a stored price is
+
+
+def set_compute(model: nn.Module, compute: float) -> None:
+    """Turn a calibrated model's dial to a budget from 0 to 1: the default for all its callers.
+
+    At 1 every expert runs. See `calibrate` for an example.
+    """
+    budget = checks.number("compute", compute, 0, 1)
+    prices = {layer: reading.price(budget) for layer, reading in _read(model).items()}
+    for layer, price in prices.items():
+        assert layer.auction is not None
+        layer.auction.price.fill_(price)
+
+
+def budget(model: nn.Module, compute: float | Tensor) -> AbstractContextManager[None]:
+    """Run a calibrated model at another budget, in this thread or asyncio task alone.
+
+    Each answer is the one that `set_compute` would give. Blocks nest, and nothing recompiles.
+
+    Args:
+        model: A calibrated model.
+        compute: A budget from 0 to 1, or a tensor [batch] with one for each sample.
+
+    Examples:
+        >>> from bidroute import BiddingRouter, FeedForwardExperts, MixtureOfExperts
+        >>> from bidroute import calibrate, track
+        >>> model = MixtureOfExperts(FeedForwardExperts(16, 8, 8), BiddingRouter(16, 8))
+        >>> calibrate(model, [torch.randn(4096, 16)])
+        >>> with budget(model, torch.tensor([0.25, 0.75])), track(model) as usage:
+        ...     _ = model(torch.randn(2, 4096, 16))
+        >>> usage.layers[""].won.sum(-1).float().mean(1).round()
+        tensor([2., 6.])
+    """
+    modules = modules_in(model) if isinstance(model, nn.Module) else []
+    readings = _recent(modules)
+    if readings is None:
+        readings = _read(model)
+        for layer, reading in readings.items():
+            layer.auction.reading = reading  # type: ignore[union-attr]
+    if not isinstance(compute, Tensor) or compute.ndim == 0:
+        value = compute.item() if isinstance(compute, Tensor) else compute
+        value = checks.number("compute", value, 0, 1)
+        return PRICES.holding({layer.taps: each.price(value) for layer, each in readings.items()})
+
+    if compute.ndim > 1 or len(compute) == 0:
+        raise ValueError(f"compute must hold one budget a sample, got shape {list(compute.shape)}")
+    if nested_layers(m for m in modules if isinstance(m, RoutedLayer)) & readings.keys():
+        raise ValueError(
+            "A routed layer inside another's expert cannot tell which sample an item is from. "
+            "Pass one number, and run each budget's samples as a batch of their own."
+        )
+    values = [checks.number("compute", value, 0, 1) for value in compute.tolist()]
+    # torch's own attention takes [length, batch] unless it is told otherwise.
+    dim = int(any(isinstance(m, nn.MultiheadAttention) and not m.batch_first for m in modules))
+    return PRICES.holding(
+        {
+            layer.taps: SamplePrices([each.price(value) for value in values], dim)
+            for layer, each in readings.items()
+        }
+    )
+
+
+def _recent(modules: list[nn.Module]) -> dict[RoutedLayer, _Reading] | None:
+    """The readings that an earlier `budget` left, if they all still count."""
+    now, readings = time.time(), {}
+    for layer in modules:
+        if isinstance(layer, RoutedLayer) and (auction := layer.auction) is not None:
+            if auction.reading is None or auction.reading.expires < now:
+                return None
+            readings[layer] = auction.reading
+    return readings or None
+
+
+@torch.no_grad()
+def _read(model: nn.Module) -> dict[RoutedLayer, _Reading]:
+    """Each priced layer's dial, if it holds for the weights as they are."""
+    start, market = time.thread_time(), priced_market(model)
+    states = [auction.calibrated.item() for auction in market.auctions.values()]
+    # An average of calibrated and outdated weights is outdated, and 16 bits may round it.
+    if min(states) < 0.99 or outgrown(model):
+        cause = (
+            "isn't calibrated"
+            if 0 in states
+            else "has trained since it was calibrated, or its weights have changed"
+        )
+        raise RuntimeError(f"The model {cause}. Call bidroute.calibrate(model, batches) first.")
+    expires = time.time() + _PATIENCE * (time.thread_time() - start)
+    all_priced = len(market.auctions) == len(market.layers)
+    return {
+        layer: _Reading(*auction.dial.tolist(), all_priced, expires)  # type: ignore[call-arg]
+        for layer, auction in market.auctions.items()
+    }

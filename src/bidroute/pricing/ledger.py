@@ -1,0 +1,232 @@
+"""What training passes leave for a controller. This is the life cycle of one step.
+
+1. **Forward.** A layer in train mode hands its `Decision` and its penalty term to its `Account`,
+   through `Taps`. The account adds the bids to the ledger's `Demand`, and keeps the term. A pass
+   that builds no graph, now or in backward, leaves nothing.
+2. **`penalty()`** takes the terms out of every account, and returns their mean.
+3. **Backward** reaches the routers through the terms' own graphs. A compiled graph and a reentrant
+   checkpoint cannot hand out such a graph. There the account notes the gradient that reached
+   `penalty()`, loss scale included, and relays it when backward comes to the layer.
+4. **`step()`** sums demand and loads over the ranks, moves the price, and clears the ledger.
+
+A term's graph is kept only while it can still be of use: until backward has been through its pass,
+or the user has dropped that pass's output. So forgetting `penalty()` leaks nothing.
+"""
+
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bidroute._utils.passes import in_checkpoint
+from bidroute.layers import Decision, RoutedLayer
+from bidroute.pricing.demand import Demand
+from bidroute.pricing.market import Market
+from bidroute.pricing.penalty import balance_term, compute_term
+from bidroute.routers import Routing
+
+# No one accumulates this many passes on purpose.
+FORGOTTEN = 600
+NO_PENALTY = (
+    "controller.penalty() is not getting the training passes, so nothing balances the loads. Call "
+    "it after each forward pass, and add it to the loss before backward() and controller.step()."
+)
+_UNREACHABLE = (
+    "The backward pass of controller.penalty() cannot reach the routers by itself, since the model "
+    "is compiled or checkpointed. Add the penalty to the task loss, and call backward() once."
+)
+
+
+@dataclass
+class _Term:
+    """The term of one pass, with its graph."""
+
+    value: Tensor
+    watcher: weakref.ref[Callable[[Tensor], None]] | None = None
+    backward_ran: bool = False
+
+    @property
+    def lapsed(self) -> bool:
+        return self.backward_ran or self.watcher is None or self.watcher() is None
+
+
+@dataclass
+class _Tab:
+    """One layer's terms between two calls of `penalty()`."""
+
+    live: list[_Term] = field(default_factory=list)
+    settled: Tensor | float = 0.0  # the sum of the terms without a graph
+    items: Tensor | int = 0
+    passes: int = 0  # that had items
+    needs_relay: bool = False
+    relayed: bool = False
+    gradient: Tensor | None = None  # the loss's, for one term
+
+
+class Ledger:
+    """An account for each layer of a market, and the demand of them all."""
+
+    def __init__(self, market: Market, balance_weight: float, compute_weight: float) -> None:
+        self.demand = Demand(market)
+        experts = sum(layer.num_experts for layer in market.layers.values())
+        self.accounts = [
+            Account(
+                self,
+                layer,
+                balance_weight if layer.balanced else 0,
+                compute_weight * layer.num_experts / experts if layer in market.rates else 0,
+            )
+            for layer in market.layers.values()
+        ]
+        self._warned: set[str] = set()
+
+    @property
+    def attached(self) -> bool:
+        return all(account.layer.taps.account is account for account in self.accounts)
+
+    def detach(self) -> None:
+        for account in self.accounts:
+            account.tab = _Tab()
+            if account.layer.taps.account is account:
+                account.layer.taps.account = None
+
+    def sweep(self) -> None:
+        """Let go of graphs that are of no more use."""
+        # A later layer's term holds the graph of the earlier layers.
+        for account in reversed(self.accounts):
+            while account.sweep():
+                if account.tab.passes > FORGOTTEN:
+                    self.warn(NO_PENALTY)
+
+    def warn(self, message: str) -> None:
+        """Warn of a mistake in the training loop, once."""
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=3)
+
+
+class Account:
+    """One layer's page of the ledger.
+
+    Attributes:
+        loads: The last step's, over their mean. Using those lets the penalty add up over
+            micro-batches and ranks.
+        counts: How many items each expert has won in this step.
+    """
+
+    def __init__(
+        self, ledger: Ledger, layer: RoutedLayer, balance_weight: float, compute_weight: float
+    ) -> None:
+        self.ledger, self.layer = ledger, layer
+        self.balance_weight, self.compute_weight = balance_weight, compute_weight
+        self.costs = layer.costs
+        self.loads = torch.ones_like(self.costs)
+        self.counts = torch.zeros_like(self.costs, dtype=torch.int64)
+        self.tab, self._taken = _Tab(), _Tab()
+        layer.taps.account = self
+
+    def term(self, routing: Routing) -> Tensor:
+        bids, auction = routing.bids, self.layer.auction
+        term = bids.new_zeros(())
+        if self.balance_weight:
+            term = self.balance_weight * balance_term(bids, self.loads.to(bids.device, copy=True))
+        if self.compute_weight and auction is not None:
+            term = term + self.compute_weight * compute_term(auction, bids)
+        return term
+
+    def record(self, decision: Decision, term: Tensor, graphed: bool, relayed: bool) -> None:
+        if not graphed and not in_checkpoint(grad_enabled=False):
+            return
+        if self.tab.live:
+            self.ledger.sweep()
+        if self.tab.relayed:  # Backward has been through the earlier passes, with no penalty.
+            self.tab = _Tab(passes=self.tab.passes)
+            if self.tab.passes > FORGOTTEN:
+                self.ledger.warn(NO_PENALTY)
+        tab, routing = self.tab, decision.routing
+        tab.passes += len(routing.won) > 0
+        tab.items = tab.items + (len(routing.won) if decision.real is None else decision.real.sum())
+        tab.needs_relay |= relayed and self._trains_router()
+        if term.requires_grad and routing.weights.requires_grad:
+            tab.live.append(_watched(term, routing.weights))
+        else:
+            tab.settled = tab.settled + term.detach()
+        loads = self.ledger.demand.add(self.layer, decision)
+        self.counts = self.counts.to(loads.device).add_(loads)
+
+    def sweep(self) -> bool:
+        """Settle the terms that have lapsed, and say whether there were any."""
+        tab = self.tab
+        before, tab.live = tab.live, []
+        for term in before:
+            if term.lapsed:
+                tab.settled = tab.settled + term.value.detach()
+            else:
+                tab.live.append(term)
+        return len(before) > len(tab.live)
+
+    def take(self, device: torch.device) -> Tensor:
+        """Return the mean term of an item. Unless that is only to look at it, start a new tab."""
+        tab = self.tab
+        # Terms without a graph get their gradient through this leaf.
+        leaf = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True)
+        total = sum((term.value for term in tab.live), tab.settled)
+        total = leaf + (total.to(device) if isinstance(total, Tensor) else total)
+        if total.requires_grad:
+            total.register_hook(partial(_note_gradient, tab))
+            tab.live, self._taken, self.tab = [], tab, _Tab()
+        items = tab.items
+        return total / (items.to(device).clamp(min=1) if isinstance(items, Tensor) else items or 1)
+
+    def relay(self) -> Tensor | None:
+        tab = self.tab if self.tab.passes else self._taken
+        tab.relayed = True
+        return tab.gradient
+
+    def check_relayed(self) -> None:
+        """Raise if the last penalty had a backward pass that never came to the layer."""
+        tab, self._taken = self._taken, _Tab()
+        if tab.needs_relay and tab.gradient is not None and not tab.relayed:
+            raise RuntimeError(_UNREACHABLE)
+
+    def close(self, counts: Tensor) -> None:
+        """End a step in which the experts won `counts` items, on all ranks."""
+        self.costs, self.loads = (t.to(self.layer.device) for t in (self.costs, self.loads))
+        counts = counts.to(self.costs)
+        ran = counts.sum() > 0
+        self.loads.copy_((counts / counts.mean()).where(ran, self.loads))
+        self.counts.zero_()
+        self.tab = _Tab()
+        if self.layer.balanced:
+            # A dear expert with its share of the FLOPs isn't starving, however few its items.
+            spent = counts * self.costs
+            self.layer.revive(self.loads.fmax(spent / spent.mean()).where(ran, torch.nan))
+
+    def _trains_router(self) -> bool:
+        router = getattr(self.layer, "router", None)
+        weighted = bool(self.balance_weight or self.compute_weight)
+        return weighted and router is not None and any(p.requires_grad for p in router.parameters())
+
+
+def _watched(value: Tensor, weights: Tensor) -> _Term:
+    term = _Term(value)
+    weak = weakref.ref(term)
+
+    def notice(_: Tensor) -> None:
+        if found := weak():
+            found.backward_ran = True
+
+    # The output's graph owns this hook and the term's doesn't, so it dies with the output.
+    weights.register_hook(notice)
+    term.watcher = weakref.ref(notice)
+    return term
+
+
+def _note_gradient(tab: _Tab, gradient: Tensor) -> None:
+    if tab.needs_relay and tab.relayed and tab.gradient is None:
+        raise RuntimeError(_UNREACHABLE)
+    tab.gradient = gradient

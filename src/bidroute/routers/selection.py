@@ -1,0 +1,49 @@
+"""Picking the highest bids, with a boost for experts that would otherwise starve."""
+
+import torch
+from torch import Tensor
+
+# An expert starves below this share of an even load.
+_STARVING = 0.2
+_BOOST_RATE = 0.02
+# The largest boost lifts the smallest bid above every other.
+_MAX_BOOST = 60.0
+_MIN_BID = 1e-25
+
+
+def boosted(bids: Tensor, factors: Tensor) -> Tensor:
+    """The bids as they count toward winning. Even one that has underflowed can be lifted."""
+    return bids.detach().clamp(min=_MIN_BID).mul_(factors)
+
+
+def revive(boost: Tensor, shares: Tensor) -> None:
+    """Raise the log-factor `boost` of starving experts, and wind the others' down.
+
+    An even share of the load is 1, and NaN changes nothing.
+    """
+    hunger = (1 - shares / _STARVING).clamp(min=-0.5 / _BOOST_RATE).nan_to_num(0)
+    boost.add_(_BOOST_RATE * hunger * (1 + boost)).clamp_(0, _MAX_BOOST)
+
+
+def highest(scores: Tensor, k: int) -> Tensor:
+    """Mark the `k` highest scores of each item. Scores are positive."""
+    many = not torch.compiler.is_compiling() and scores.numel() > 2048 * k
+    if many and scores.is_cpu and scores.dtype == torch.float32 and k <= 16:
+        won = _peel_maxima(scores, k)
+        if (won.sum(-1, dtype=torch.int16) == k).all():  # else there were ties
+            return won
+    best = scores.topk(k, sorted=False).indices
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)
+
+
+def _peel_maxima(scores: Tensor, k: int) -> Tensor:
+    """Mark the `k` highest distinct scores in vectorised passes, which the CPU's `topk` lacks.
+
+    Positive floats order as their bits do. Each pass adds just enough to a row that its maximum
+    wraps around to a negative integer, which marks it and leaves the runner-up on top.
+    """
+    bits = scores.view(torch.int32).clone()
+    for _ in range(k):
+        headroom = torch.iinfo(torch.int32).max - bits.amax(-1, True)
+        bits += headroom + 1
+    return bits < 0
