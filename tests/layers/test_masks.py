@@ -11,6 +11,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from bidroute import bind_mask, track
+from bidroute.layers.base import routed_layers
+from bidroute.layers.masks import with_mask
 
 MASK = torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1], [1, 1, 0, 0, 0]])
 
@@ -42,6 +44,21 @@ def test_each_pass_is_recomputed_with_its_own_mask(reentrant):
         (model(x, MASK) * model(x, 1 - MASK) * model(x)).sum().backward()
         results.append(gradients(model))
     assert_close(*results)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("stated", "count"), [(None, 15), (1 - MASK, 5)])
+def test_a_stated_mask_overrides_the_bound_one_for_one_call(stated, count, compiled):
+    model, x = bind_mask(make_stack()), torch.randn(3, 5, DIM)
+    first = list(routed_layers(model).values())[:1]
+
+    def run():
+        return with_mask(first, stated, model, x, MASK)
+
+    with track(model) as usage:
+        torch.compile(run, fullgraph=True, backend="eager", disable=not compiled)()
+    assert [layer.items for layer in usage.layers.values()] == [count, 10]
+    assert items(model, x, MASK) == [10, 10]
 
 
 class TwoMasks(nn.Module):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bidroute._utils.threads import PerThread
 from bidroute.layers.records import Recorded
 from bidroute.layers.taps import Decision, Taps
 from bidroute.routers import Auction
@@ -58,6 +59,7 @@ class RoutedLayer(Recorded):
         self.num_experts = num_experts
         self.taps = Taps()
         self.bound_mask: BoundMask | None = None
+        self.stated_mask: PerThread[Tensor | None] = PerThread()  # by `with_mask`
 
     @property
     def auction(self) -> Auction | None:

@@ -1,9 +1,10 @@
 """Carries a model's padding mask to layers that its blocks call as `mlp(x)`."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ from bidroute._utils.threads import PerThread
 from bidroute.layers.base import BoundMask, RoutedLayer, routed_layers
 from bidroute.layers.guard import guard_config
 from bidroute.layers.taps import Decision
+
+R = TypeVar("R")
 
 
 def bind_mask(model: nn.Module, argument: str = "attention_mask") -> nn.Module:
@@ -45,6 +48,18 @@ def bind_mask(model: nn.Module, argument: str = "attention_mask") -> nn.Module:
         undo.pop_all()
     guard_config(model)
     return model
+
+
+def with_mask(
+    layers: Iterable[RoutedLayer], mask: Tensor | None, function: Callable[..., R], *args: Any
+) -> R:
+    """Call `function(*args)` with `mask` as the mask of `layers`, whatever is bound to them.
+
+    It has the shape of their items, or is None if all are real, and holds in this thread alone.
+    """
+    for layer in layers:
+        function = partial(layer.stated_mask.during, mask, function)
+    return function(*args)
 
 
 def attach_mask(model: nn.Module, argument: str, undo: ExitStack, *, guess: bool = False) -> None:

@@ -219,7 +219,9 @@ class MixtureOfExperts(RoutedLayer):
         items = math.prod(shape)
         samples = x.reshape(items, *x.shape[len(shape) :])
         features = samples if route_on is x else route_on.reshape(items, route_on.shape[-1])
-        if mask is None and self.bound_mask is not None:
+        if mask is None and self.stated_mask.values:
+            mask = self.stated_mask.values[-1]
+        elif mask is None and self.bound_mask is not None:
             mask = self.bound_mask.read(shape)
         real = None if mask is None else padding.real_items(mask, shape).to(x.device)
 
