@@ -57,7 +57,8 @@ def rebuild(model: nn.Module, state_dict: Mapping[str, Tensor], undo: ExitStack)
     if not found:
         raise ValueError("This state_dict has no routed layers. Load it with load_state_dict.")
     unfuse(model, undo)
-    for name in sorted(found):  # A converted layer comes before the mixture in it.
+    added = {name: r for name, r in found.items() if r.get("kind") in records.Added.kinds}
+    for name in sorted(found.keys() - added):  # A converted layer comes before the mixture in it.
         record, old = found[name], _submodule(model, name)
         if isinstance(old, ConvertedLayer | MixtureOfExperts):
             continue
@@ -70,6 +71,10 @@ def rebuild(model: nn.Module, state_dict: Mapping[str, Tensor], undo: ExitStack)
             install(model, site, ConvertedLayer(_mixture(name, record, like), bias, site), undo)
         else:
             replace(model, name, _mixture(name, record, like), undo)
+    for name, record in added.items():
+        parent, _, child = name.rpartition(".")
+        if not isinstance(getattr(_submodule(model, parent), child, None), records.Added):
+            records.Added.kinds[record["kind"]].install(model, name, record, undo)
     _bind_masks(model, found, undo)
 
 

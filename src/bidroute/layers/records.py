@@ -1,10 +1,19 @@
-"""Small JSON records that travel in a `state_dict`, as byte tensors that any format can hold."""
+"""Small JSON records that travel in a `state_dict`, as byte tensors that any format can hold.
+
+A record lets `restore` build its layer again in a stock model. Layers get there in three ways:
+
+- A `ConvertedLayer` replaces linear layers. It is saved as those, with its routing beside them.
+- A `MixtureOfExperts` that was put in by hand has no stock form, so its checkpoint is guarded.
+- An `Added` layer is only a new child module, and leaves the stock weights as they are. Every entry
+  under its own name is routing. Its class puts it back: see `Added.install`.
+"""
 
 import json
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bidroute._utils.precision import FullPrecisionBuffers
 from bidroute.layers.guard import guard_saving
@@ -16,7 +25,13 @@ _BYTES = 1024
 
 
 class Recorded(FullPrecisionBuffers):
-    """A module whose `state_dict` says how it was built, and in which format."""
+    """A module whose `state_dict` says how it was built, and in which format.
+
+    Attributes:
+        settings: The entries of `record` that must be this module's own in any that it loads.
+    """
+
+    settings: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, extra_bytes: int = 0) -> None:
         super().__init__()
@@ -51,7 +66,7 @@ class Recorded(FullPrecisionBuffers):
             state[prefix + KEY] = self._encode(record, saved.device)
 
     def _encode(self, record: dict[str, Any], device: torch.device) -> Tensor:
-        text = json.dumps({**record, "format": FORMAT}).encode()
+        text = json.dumps({**record, "kind": type(self).__name__, "format": FORMAT}).encode()
         size = len(self.get_buffer(KEY))
         if len(text) > size:
             raise ValueError(
@@ -71,6 +86,29 @@ class Recorded(FullPrecisionBuffers):
         if prefix + KEY in state:
             self.load_record(read(state[prefix + KEY]))
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+class Added(Recorded):
+    """A layer that is added to a model as a new child, and holds none of the stock weights.
+
+    Records name their class, so renaming a subclass changes the format.
+    """
+
+    kinds: ClassVar[dict[str, type["Added"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        Added.kinds[cls.__name__] = cls
+
+    @classmethod
+    def install(cls, model: nn.Module, name: str, record: dict[str, Any], undo: ExitStack) -> None:
+        """Build a layer from its `record`, and add it to `model` at `name`, with any hooks.
+
+        The caller loads its state afterwards. Closing `undo` must take it out again. `model` may
+        have another head or wrapper than the saved one, so a record names modules relatively.
+        Layers are installed in the order in which they were saved, after those of other kinds.
+        """
+        raise NotImplementedError
 
 
 def read(tensor: Tensor) -> dict[str, Any]:
