@@ -6,7 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bidroute.kernels import private
+
+def has_onednn(x: Tensor) -> bool:
+    """Whether `onednn_linear` takes `x`. In 16 bits `F.linear` is on oneDNN already."""
+    on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return on_x86 and torch.backends.mkldnn.is_available() and x.is_cpu and x.dtype == torch.float32
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` outside autograd. That one goes to MKL, which leaves half of an AMD core idle."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 class DenseMLP(nn.Module):
@@ -31,7 +40,7 @@ class OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return private.linear(x, weight)
+        return onednn_linear(x, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,13 +48,13 @@ class OneDnnLinear(torch.autograd.Function):
         x, grads = x.flatten(0, -2), grad.flatten(0, -2)
         # oneDNN copies a transposed first operand, so that should be the narrower one.
         if x.shape[1] < grads.shape[1]:
-            return private.linear(grad, weight.T), private.linear(x.T, grads.T).T
-        return private.linear(grad, weight.T), private.linear(grads.T, x.T)
+            return onednn_linear(grad, weight.T), onednn_linear(x.T, grads.T).T
+        return onednn_linear(grad, weight.T), onednn_linear(grads.T, x.T)
 
 
 def dense_mlps(dim: int, hidden: int, like: Tensor) -> list[DenseMLP]:
     """Every way to run the MLP on `like`. The floor is the fastest."""
     tokens = like.shape[-2]
     chunks = {tokens, min(tokens, 512)} if like.is_cpu else {tokens}
-    kernels = {False, private.allows_linear(like)}
+    kernels = {False, has_onednn(like)}
     return [DenseMLP(dim, hidden, fast=f, chunk=c).to(like) for f in kernels for c in chunks]

@@ -4,7 +4,8 @@ import torch
 from builders import every_output
 
 from bidroute import FeedForwardExperts
-from bidroute.kernels import Job, Parameters
+from bidroute._utils.precision import linear_dtype
+from bidroute.kernels import Job, Parameters, feed_forward
 
 
 def case(items, dim, hidden, count, density=0.4, dtype=torch.float64, **options):
@@ -26,9 +27,10 @@ def with_gradients(out, experts, x, weights):
     return out, *torch.autograd.grad(out, inputs, direction.to(out))
 
 
-def check(experts, x, won, weights, tolerance, **options):
+def check(experts, x, won, weights, tolerance, kernel=None, max_winners=None):
     """Compare values and gradients with every expert run on every item, in float64."""
-    actual = with_gradients(experts(x, won, weights, **options), experts, x, weights)
+    job = job_of(experts, x.to(linear_dtype(x)), won, weights)._replace(max_winners=max_winners)
+    actual = with_gradients(feed_forward(job, kernel), experts, x, weights)
     experts.double()
     x, weights = (t.detach().double().requires_grad_() for t in (x, weights))
     plain = (every_output(experts, x) * (weights * won)[..., None]).sum(1)

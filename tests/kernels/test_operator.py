@@ -3,20 +3,17 @@ import torch
 from builders import assert_same
 from hypothesis import given
 from hypothesis import strategies as st
-from kernel_cases import case, check, with_gradients
+from kernel_cases import case, check, job_of, with_gradients
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from bidroute.kernels import (
-    ACTIVATIONS,
-    Job,
-    Parameters,
-    dense,
-    feed_forward,
-    plan,
-    private,
-    reference,
-)
+from bidroute.kernels import ACTIVATIONS, KERNELS, Job, Parameters, dense, feed_forward, reference
+
+
+@pytest.fixture(params=["default", "without numba"])
+def either_kernel(request, monkeypatch):
+    if request.param == "without numba":
+        monkeypatch.delitem(KERNELS, "numba")
 
 
 @given(
@@ -36,7 +33,7 @@ def test_values_and_gradients_match_plain_torch(activation, sizes, density, bias
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02), (torch.float16, 0.003)]
 )
-def test_each_dtype_is_as_exact_as_it_can_be(dtype, tolerance, sizes):
+def test_each_dtype_is_as_exact_as_it_can_be(dtype, tolerance, sizes, either_kernel):
     check(*case(*sizes, dtype=dtype, bias=True), tolerance)
 
 
@@ -48,27 +45,41 @@ def test_items_that_win_every_expert_or_none_get_the_same_result(activation):
     check(experts, x, won, weights, tolerance=1e-7)
 
 
-def test_many_blocks_give_the_same_result(monkeypatch):
-    monkeypatch.setattr(plan, "_BLOCK_BYTES", 20_000)
-    check(*case(300, 9, 7, 40, bias=True), tolerance=1e-7)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_hold_far_from_zero(activation, either_kernel):
+    x = torch.tensor([0.01, 0.7, 3, 9, 40, 200, 1e4]).outer(torch.tensor([-1, 1])).view(-1, 1)
+    ones = torch.ones_like(x.requires_grad_())
+    up = torch.ones(1, 1 + ACTIVATIONS[activation].gated, 1)
+    job = Job(x, ones > 0, ones, Parameters(up, up[:, :1]), activation)
+    outputs = feed_forward(job), reference.feed_forward(job)
+    assert_close(*((y, *torch.autograd.grad(y.sum(), x)) for y in outputs))
 
 
-@pytest.mark.parametrize("items", [2, 701])
-def test_machines_without_private_operators_take_the_public_path(monkeypatch, items):
-    for name in "_ONEDNN", "_DOTS", "linear", "dots":
-        monkeypatch.setattr(private, name, False)
-    check(*case(items, 131, 177, 5, dtype=torch.float32), tolerance=1e-5)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_item_is_untouched_by_the_others_in_its_batch(dtype, either_kernel):
+    experts, x, won, weights = case(70, 34, 18, 4, density=100, dtype=dtype, bias=True)
+    x.data[5], x.data[6], won[6], weights.data[6] = torch.nan, torch.nan, False, torch.nan
+    out, alone = experts(x, won, weights), experts(x[:1], won[:1], weights[:1])
+    assert out.isnan().any(1).nonzero().tolist() == [[5]]
+    assert (out[:1] - alone).norm() <= 4 * torch.finfo(dtype).eps * alone.norm()
+
+
+@pytest.mark.parametrize("name", ["x", "won", "weights"])
+def test_tensors_that_do_not_fit_are_refused(name):
+    job = job_of(*case(6, 4, 4, 3, dtype=torch.float32))
+    with pytest.raises(ValueError, match=r"must be \[.*, got \["):
+        feed_forward(job._replace(**{name: getattr(job, name)[:, :2]}))
 
 
 @pytest.mark.parametrize("frozen", ["up", "down", "up_bias", "down_bias"])
-def test_a_frozen_parameter_leaves_the_other_gradients_right(frozen):
-    experts, *inputs = case(20, 5, 3, 4, bias=True)
+def test_a_frozen_parameter_leaves_the_other_gradients_right(frozen, either_kernel):
+    experts, *inputs = case(20, 5, 3, 4, dtype=torch.float32, bias=True)
     getattr(experts, frozen).requires_grad_(False)
-    check(experts, *inputs, tolerance=1e-7)
+    check(experts, *inputs, tolerance=1e-5)
 
 
-def test_autocast_runs_in_bfloat16_and_keeps_float32_gradients():
-    experts, *inputs = case(200, 33, 17, 6, dtype=torch.float32, bias=True)
+def test_autocast_runs_in_bfloat16_and_keeps_float32_gradients(either_kernel):
+    experts, *inputs = case(200, 32, 16, 6, dtype=torch.float32, bias=True)
     with torch.autocast(experts.up.device.type, torch.bfloat16):
         assert experts(*inputs).dtype == torch.bfloat16
         check(experts, *inputs, tolerance=0.02)
@@ -87,7 +98,7 @@ def test_second_derivatives_are_right():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_results_repeat_bit_for_bit(dtype):
+def test_results_repeat_bit_for_bit(dtype, either_kernel):
     experts, x, won, weights = case(900, 64, 48, 16, dtype=dtype)
     runs = [with_gradients(experts(x, won, weights), experts, x, weights) for _ in range(3)]
     assert_same(runs[1:], runs[:2])

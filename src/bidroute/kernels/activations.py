@@ -23,24 +23,18 @@ class Activation:
     def __call__(self, pre: Tensor) -> Tensor:
         if not self.gated:
             return self.function(pre)
-        gate, value = _halves(pre)
+        gate, value = pre.chunk(2, dim=-1)
         return self.function(gate).mul_(value)
 
     def with_backward(self, pre: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """Return the output, and a function from its gradient to that of `pre`."""
         if not self.gated:
             return self.function(pre), lambda grad: self.derivative(grad, pre)
-        gate, value = _halves(pre)
+        gate, value = pre.chunk(2, dim=-1)
         opened = self.function(gate)
         return opened * value, lambda grad: torch.cat(
             [self.derivative(grad * value, gate), grad * opened], dim=-1
         )
-
-
-def _halves(pre: Tensor) -> tuple[Tensor, Tensor]:
-    gate, value = pre.chunk(2, dim=-1)
-    # torch finishes each row's last partial vector in scalar code, which a copy avoids.
-    return gate.contiguous() if gate.shape[-1] % 64 else gate, value
 
 
 _SILU = Activation("silu", F.silu, aten.silu_backward.default)

@@ -5,12 +5,15 @@ from typing import Protocol
 from torch import Tensor
 
 from bidroute._utils import checks
-from bidroute.kernels import gpu, grouped
+from bidroute.kernels import cpu, gpu, grouped
 from bidroute.kernels.job import Gradients, Job, Needs
 
 
 class Kernel(Protocol):
-    """A module, or any other object, with these three functions. They run outside autograd."""
+    """A module, or any other object, with these three functions. They run outside autograd.
+
+    It may also have `defers(job) -> bool`, to leave a job that it could take to a faster kernel.
+    """
 
     def refusal(self, job: Job) -> str | None:
         """Why it doesn't take `job`, and what would help. None if it does."""
@@ -26,16 +29,20 @@ class Kernel(Protocol):
 
 
 # In order of preference.
-KERNELS: dict[str, Kernel] = {"triton": gpu, "torch": grouped}
+KERNELS: dict[str, Kernel] = {"triton": gpu, "numba": cpu, "torch": grouped}
 
 
 def choose(job: Job, name: str | None = None) -> str:
     """Return `name` if that kernel takes `job`. Without one, name the first kernel that does."""
     if name is None:
-        return next(name for name, kernel in KERNELS.items() if kernel.refusal(job) is None)
+        return next(name for name, kernel in KERNELS.items() if _volunteers(kernel, job))
     if refusal := KERNELS[checks.choice("kernel", name, KERNELS)].refusal(job):
         raise ValueError(
             f"The kernel {name!r} doesn't take this job: {refusal}. "
             "With kernel=None, the first kernel that takes it runs."
         )
     return name
+
+
+def _volunteers(kernel: Kernel, job: Job) -> bool:
+    return kernel.refusal(job) is None and not (hasattr(kernel, "defers") and kernel.defers(job))

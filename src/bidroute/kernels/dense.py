@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from bidroute.kernels import private
 from bidroute.kernels.activations import ACTIVATIONS
 from bidroute.kernels.job import Job
 
@@ -14,15 +13,15 @@ _MIN_ITEMS = 128
 
 
 def suits(job: Job) -> bool:
-    """Whether each item won all experts or none, and `F.linear` is the best product for it."""
+    """Whether each item won all experts or none."""
     x, won = job.x, job.won
-    if torch.compiler.is_compiling() or len(x) < _MIN_ITEMS or x.is_meta or private.has_linear(x):
+    if len(x) < _MIN_ITEMS or x.is_meta:
         return False
     return torch.equal(won, won[:, :1].expand_as(won))
 
 
 def feed_forward(job: Job) -> Tensor:
-    """Run a job that this kernel `suits`, in plain differentiable torch."""
+    """Run a job that this way `suits`, in plain differentiable torch."""
     items = job.won[:, 0].nonzero().squeeze(1)
     y = masked(job._replace(x=job.x[items], won=job.won[items], weights=job.weights[items]))
     return y.new_zeros(len(job.x), y.shape[1]).index_copy_(0, items, y)

@@ -1,98 +1,145 @@
-"""Feed-forward experts on plain torch operators, a cache-sized block of winners at a time."""
+"""Feed-forward experts on plain torch operators, for any device and dtype.
+
+The winners lie in slots, expert by expert, and each step handles all the slots at once.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from bidroute.kernels import memory, private
 from bidroute.kernels.activations import ACTIVATIONS
-from bidroute.kernels.job import Gradients, Job, Needs, Parameters
-from bidroute.kernels.plan import Block, make_plan
-from bidroute.kernels.products import project, weight_gradient
+from bidroute.kernels.job import Gradients, Job, Needs
 
 
 def refusal(job: Job) -> None:
-    return None
+    """It takes every job."""
 
 
 def forward(job: Job, keep: bool) -> tuple[Tensor, list[Tensor]]:
-    """Return the output, and the up projections [S, U] for `backward` (none unless `keep`)."""
-    x, won, weights, parameters, activation, _ = job
-    plan = make_plan(x, won, parameters)
-    scales = plan.pick(weights).to(x.dtype).unsqueeze(1)
-    out = _down_biases(job)
-    kept = memory.empty(x, len(scales) if keep else 0, parameters.up.shape[1])
-    for block in plan.blocks:
-        items, scale = block.items, scales[block.slots]
-        rows = x.index_select(0, items)
-        pre = _up(block, rows, parameters, kept[block.slots] if keep else None)
-        y = project(block, ACTIVATIONS[activation](pre).mul_(scale), parameters.down)
-        _add_rows(out, items, y)
-    return out, [kept] if keep else []
+    """Return the output, and with `keep`, the up projections [S, U]."""
+    slots, (_, down, _, down_bias) = Slots(job), job.parameters
+    pre = _up(job, slots, slots.gather(job.x))
+    hidden = ACTIVATIONS[job.activation](pre).mul_(slots.scales)
+    kept = [pre] if keep else []
+    del pre
+    out = slots.sum(slots.multiply(hidden, down.mT))
+    if down_bias is not None:  # One thin product is cheaper than a pass over every slot.
+        out.addmm_(job.weights.where(job.won, 0).to(out.dtype), down_bias.to(out.dtype))
+    return out, kept
 
 
 def backward(job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradients:
-    """Return the gradients of `x`, `weights`, `up`, `down` and `up_bias` that `needs` asks for."""
-    x, won, weights, parameters, activation, _ = job
-    plan = make_plan(x, won, parameters)
-    scales = plan.pick(weights).to(x.dtype).unsqueeze(1)
-    grad_x = memory.empty(x, *x.shape).zero_() if needs[0] else None
-    grad_scales = weights.new_empty(len(scales)) if needs[1] else None
-    idle = (~won.any(0)).nonzero().squeeze(1)
-    grad_up, grad_down, grad_up_bias = grad_parameters = [
-        memory.empty(p, *p.shape).index_fill_(0, idle, 0) if need and p is not None else None
-        for p, need in zip(parameters[:3], needs[2:5], strict=True)
-    ]
+    slots, (up, down, up_bias, _) = Slots(job), job.parameters
+    pre = kept[0] if kept else _up(job, slots, slots.gather(job.x))
+    hidden, through_activation = ACTIVATIONS[job.activation].with_backward(pre)
+    grad_x = grad_weights = grad_up = grad_down = grad_up_bias = None
 
-    for block in plan.blocks:
-        items, scale = block.items, scales[block.slots]
-        rows, grad_y = x.index_select(0, items), grad.index_select(0, items)
-        pre = kept[0][block.slots] if kept else _up(block, rows, parameters)
-        hidden, through_activation = ACTIVATIONS[activation].with_backward(pre)
-        grad_hidden = project(block, grad_y, parameters.down.mT)
-        if grad_scales is not None:
-            grad_scales[block.slots] = (grad_hidden * hidden).sum(1)
-        if grad_down is not None:
-            weight_gradient(block, grad_y, hidden.mul_(scale), grad_down)
-        grad_pre = through_activation(grad_hidden.mul_(scale))
-        if grad_up is not None:
-            weight_gradient(block, grad_pre, rows, grad_up)
-        if grad_up_bias is not None:
-            _bias_gradient(block, grad_pre, grad_up_bias)
-        if grad_x is not None:
-            _add_rows(grad_x, items, project(block, grad_pre, parameters.up.mT))
-
-    grad_weights = None
-    if grad_scales is not None:
-        # A padding slot holds the same value as the winner that it repeats.
-        grad_weights = torch.zeros_like(weights).index_put_((plan.items, plan.experts), grad_scales)
-    return Gradients(grad_x, grad_weights, *grad_parameters)
+    grad = slots.gather(grad)
+    grad_hidden = slots.multiply(grad, down)
+    if needs.weights:
+        grad_weights = torch.zeros_like(job.weights)
+        grad_weights[slots.items, slots.experts] = (grad_hidden * hidden).sum(1).to(grad_weights)
+    if needs.down:
+        grad_down = slots.outer_products(grad, hidden.mul_(slots.scales)).to(down.dtype)
+    grad_pre = through_activation(grad_hidden.mul_(slots.scales))
+    del grad, grad_hidden, hidden, through_activation
+    if needs.up:
+        grad_up = slots.outer_products(grad_pre, slots.gather(job.x)).to(up.dtype)
+    if needs.up_bias and up_bias is not None:
+        grad_up_bias = _sum_spans(
+            grad_pre, torch.arange(len(grad_pre), device=up.device), slots.loads
+        ).to(up_bias.dtype)
+    if needs.x:
+        grad_x = slots.sum(slots.multiply(grad_pre, up))
+    return Gradients(grad_x, grad_weights, grad_up, grad_down, grad_up_bias)
 
 
-def _down_biases(job: Job) -> Tensor:
-    """What the down biases add. One thin product is cheaper than a pass over every winner."""
-    x, bias = job.x, job.parameters.down_bias
-    if bias is None:
-        return memory.empty(x, len(x), job.parameters.down.shape[1]).zero_()
-    scales, bias = (job.weights * job.won).to(x.dtype), bias.to(x.dtype)
-    # oneDNN compiles a kernel for each new number of items, which only many of them repay.
-    many = len(x) >= 512 and private.allows_linear(x)
-    return private.linear(scales, bias.T) if many else scales @ bias
+class Slots:
+    """A job's winners, and the operations on tensors that have a row for each."""
+
+    def __init__(self, job: Job) -> None:
+        self.won = job.won
+        self.experts, self.items = job.won.T.nonzero().unbind(1)  # This waits for the device.
+        self.scales = job.weights[self.items, self.experts].to(job.x.dtype).unsqueeze(1)
+        self.loads = job.won.sum(0)
+
+    def gather(self, of_items: Tensor) -> Tensor:
+        return of_items.index_select(0, self.items)
+
+    def sum(self, rows: Tensor) -> Tensor:
+        """Sum each item's slots."""
+        return _sum_spans(rows, self.items.argsort(stable=True), self.won.sum(1))
+
+    def multiply(self, rows: Tensor, stack: Tensor) -> Tensor:
+        """Multiply each row by its expert's matrix: [S, in] and [E, in, out] give [S, out]."""
+        if self._groupable(rows, stack):
+            return F.grouped_mm(rows, stack.to(rows.dtype), offs=self._ends)
+        out = rows.new_empty(len(rows), stack.shape[2])
+        for expert, own, result in self._by_expert(rows, out):
+            torch.mm(own, stack[expert].to(rows.dtype), out=result)
+        return out
+
+    def outer_products(self, left: Tensor, right: Tensor) -> Tensor:
+        """`left.T @ right` over each expert's slots: [S, a] and [S, b] give [E, a, b]."""
+        if self._groupable(left, right):
+            out = F.grouped_mm(left.T, right, offs=self._ends)
+        else:
+            out = left.new_empty(len(self.loads), left.shape[1], right.shape[1])
+            for expert, own_left, own_right in self._by_expert(left, right):
+                torch.mm(own_left.T, own_right, out=out[expert])
+        return out.index_fill_(0, (self.loads == 0).nonzero().squeeze(1), 0)
+
+    @cached_property
+    def _ends(self) -> Tensor:
+        return self.loads.cumsum(0, dtype=torch.int32)
+
+    @cached_property
+    def _busy(self) -> dict[int, int]:
+        """The load of each expert that has one."""
+        return {expert: load for expert, load in enumerate(self.loads.tolist()) if load}
+
+    def _by_expert(self, *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
+        sizes = list(self._busy.values())
+        return zip(self._busy, *(t.split_with_sizes(sizes) for t in tensors), strict=True)
+
+    def _groupable(self, rows: Tensor, other: Tensor) -> bool:
+        """Whether `grouped_mm` takes these operands, and would beat a loop over the experts."""
+        if rows.is_cpu:  # There it is a loop too, which also visits the idle experts.
+            worthwhile = len(rows) >= len(self.loads)
+        else:
+            worthwhile = (
+                rows.is_cuda and len(rows) > 0 and _has_grouped_mm(rows.device, len(self.loads))
+            )
+        return (
+            worthwhile
+            and rows.dtype != torch.float64
+            and all(_aligned(t, rows.dtype) for t in (rows, other))
+        )
 
 
-def _up(block: Block, rows: Tensor, parameters: Parameters, out: Tensor | None = None) -> Tensor:
-    pre = project(block, rows, parameters.up, out)
-    if parameters.up_bias is not None:
-        pre += parameters.up_bias.to(pre.dtype).index_select(0, block.experts)
-    return pre
+def _up(job: Job, slots: Slots, rows: Tensor) -> Tensor:
+    up, _, bias, _ = job.parameters
+    pre = slots.multiply(rows, up.mT)
+    return pre if bias is None else pre.add_(bias.to(pre.dtype).index_select(0, slots.experts))
 
 
-def _bias_gradient(block: Block, grad: Tensor, out: Tensor) -> None:
-    for (first, size, rows), part in zip(block.groups, block.split(grad), strict=True):
-        out[first : first + size] = part.view(size, rows, -1).sum(1)
+def _sum_spans(rows: Tensor, order: Tensor, lengths: Tensor) -> Tensor:
+    """Sum consecutive spans of `rows[order]`. On a GPU `index_add` would vary from run to run."""
+    return F.embedding_bag(order, rows, lengths.cumsum(0) - lengths, mode="sum")
 
 
-def _add_rows(out: Tensor, items: Tensor, rows: Tensor) -> None:
-    if out.is_cpu:
-        out.index_add_(0, items, rows)
-    else:  # On a GPU index_add_ uses atomics, whose order varies from run to run.
-        out.index_put_((items,), rows, accumulate=True)
+def _has_grouped_mm(device: torch.device, experts: int) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0) and experts < 1024
+
+
+def _aligned(t: Tensor, dtype: torch.dtype) -> bool:
+    """Whether each dense row or column of `t`, in `dtype`, starts at a multiple of 16 bytes."""
+    dense, *others = sorted(t.stride())
+    sizes = *others, *t.shape[1:]
+    return (
+        dense == 1 and t.data_ptr() % 16 == 0 and all(n * dtype.itemsize % 16 == 0 for n in sizes)
+    )

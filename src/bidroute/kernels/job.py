@@ -5,6 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bidroute._utils import checks
+from bidroute.kernels.activations import ACTIVATIONS
+
 
 class Parameters(NamedTuple):
     """One `nn.Linear` pair for each expert, stacked."""
@@ -36,6 +39,30 @@ class Job(NamedTuple):
     parameters: Parameters
     activation: str
     max_winners: int | None = None  # a promise that no item won more
+
+    def check(self) -> None:
+        """Raise unless the tensors fit together. Kernels that work on addresses rely on that."""
+        x, won, weights, (up, down, up_bias, down_bias), activation, _ = self
+        halves = 1 + ACTIVATIONS[checks.choice("activation", activation, ACTIVATIONS)].gated
+        if x.ndim != 2 or down.ndim != 3 or won.dtype != torch.bool:
+            raise ValueError(
+                "A job needs x [items, dim], down [experts, out_dim, hidden_dim] and a boolean "
+                f"won, got x {list(x.shape)}, down {list(down.shape)} and won of {won.dtype}"
+            )
+        (items, dim), (experts, outputs, units), device = x.shape, down.shape, x.device
+        for name, tensor, shape in (
+            ("won", won, (items, experts)),
+            ("weights", weights, (items, experts)),
+            ("up", up, (experts, halves * units, dim)),
+            ("down", down, (experts, outputs, units)),
+            ("up_bias", up_bias, (experts, halves * units)),
+            ("down_bias", down_bias, (experts, outputs)),
+        ):
+            if tensor is not None and (tensor.shape != shape or tensor.device != device):
+                raise ValueError(
+                    f"For x {[items, dim]} on {device} and {experts} {activation} experts, {name} "
+                    f"must be {list(shape)} there, got {list(tensor.shape)} on {tensor.device}"
+                )
 
 
 class Needs(NamedTuple):

@@ -25,3 +25,8 @@ def empty(like: Tensor, *shape: int) -> Tensor:
         )
         _LIBC.madvise(start, length, mmap.MADV_HUGEPAGE)
     return out
+
+
+def zeros(like: Tensor, *shape: int) -> Tensor:
+    """`like.new_zeros(shape)`, quicker."""
+    return empty(like, *shape).zero_()

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from bidroute._utils.precision import without_autocast
-from bidroute.kernels import dense, reference
+from bidroute.kernels import dense, gpu, reference
 from bidroute.kernels.choice import KERNELS, choose
 from bidroute.kernels.job import Job, Needs, Parameters
 
@@ -39,12 +39,6 @@ _ARGUMENTS = (
     "Tensor x, Tensor weights, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias,"
     " Tensor won, str activation, int? max_winners, str? kernel"
 )
-# Returns the output, and then whatever the kernel keeps for its backward.
-torch.library.define("bidroute::feed_forward", f"(bool keep, {_ARGUMENTS}) -> Tensor[]")
-torch.library.define(
-    "bidroute::feed_forward_backward",
-    f"(Tensor grad, Tensor[] kept, bool[] needs, {_ARGUMENTS}) -> Tensor[]",
-)
 
 
 def feed_forward(job: Job, kernel: str | None = None) -> Tensor:
@@ -66,11 +60,15 @@ def feed_forward(job: Job, kernel: str | None = None) -> Tensor:
             t is not None and t.requires_grad for t in (x, weights, *parameters)
         )
     tensors = x.contiguous(), weights.contiguous(), *parameters, won
-    results = torch.ops.bidroute.feed_forward.default(
-        keep, *tensors, activation, max_winners, kernel
-    )
-    out: Tensor = results[0]
+    flat = *tensors, activation, max_winners, kernel
+    out: Tensor = _overload(torch.ops.bidroute.feed_forward, job, kernel)(keep, *flat)[0]
     return out
+
+
+def _overload(operator: Any, job: Job, kernel: str | None) -> Any:
+    """Only Triton with a bound on the winners never waits, and so can go in a CUDA graph."""
+    bounded = job.max_winners is not None and kernel in (None, "triton")
+    return operator.capturable if bounded and gpu.refusal(job) is None else operator.default
 
 
 def _transformed() -> bool:
@@ -88,6 +86,7 @@ def _differentiable(job: Job) -> Tensor:
 def _forward(keep: bool, *flat: Any) -> list[Tensor]:
     arguments = Arguments(*flat)
     job = arguments.job
+    job.check()
     with without_autocast(job.x):
         out, kept = KERNELS[choose(job, arguments.kernel)].forward(job, keep)
     return [out, *kept]
@@ -141,7 +140,11 @@ def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None,
         found = _through_reference(grad, needs, flat)
     else:
         flags = needs[: len(Needs._fields)]
-        found = torch.ops.bidroute.feed_forward_backward.default(grad, kept, flags, *flat)
+        arguments = Arguments(*flat)
+        operator = _overload(
+            torch.ops.bidroute.feed_forward_backward, arguments.job, arguments.kernel
+        )
+        found = operator(grad, kept, flags, *flat)
     remaining = iter(found)
     return None, *(next(remaining) if need else None for need in needs)
 
@@ -156,8 +159,21 @@ def _through_reference(grad: Tensor, needs: list[bool], flat: Any) -> tuple[Tens
     return torch.autograd.grad(out, _needed(flat, needs), grad, create_graph=create_graph)
 
 
-torch.library.impl("bidroute::feed_forward", "default", _forward)
-torch.library.impl("bidroute::feed_forward_backward", "default", _backward)
-torch.library.register_fake("bidroute::feed_forward", _forward_shapes)
-torch.library.register_fake("bidroute::feed_forward_backward", _backward_shapes)
-torch.library.register_autograd("bidroute::feed_forward", _differentiate, setup_context=_save)
+def _register(overload: str, *tags: torch.Tag) -> None:
+    forward, backward = (
+        f"bidroute::feed_forward{overload}",
+        f"bidroute::feed_forward_backward{overload}",
+    )
+    for name, own, function, shapes in (
+        # This one returns the output, and then whatever the kernel keeps for its backward.
+        (forward, "bool keep", _forward, _forward_shapes),
+        (backward, "Tensor grad, Tensor[] kept, bool[] needs", _backward, _backward_shapes),
+    ):
+        torch.library.define(name, f"({own}, {_ARGUMENTS}) -> Tensor[]", tags=tags)
+        torch.library.impl(name, "default", function)
+        torch.library.register_fake(name, shapes)
+    torch.library.register_autograd(forward, _differentiate, setup_context=_save)
+
+
+_register("", torch.Tag.cudagraph_unsafe)
+_register(".capturable")

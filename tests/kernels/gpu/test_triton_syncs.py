@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from builders import DIM, assert_same, make_layer, snapshot
+from kernel_cases import case
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -107,3 +108,15 @@ def test_padding_is_blanked_as_it_would_be_skipped():
         controller.step()
         results.append((penalty, controller.state_dict(), [p.grad for p in twin.parameters()]))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "max_winners", "waits"),
+    [(torch.float16, 4, False), (torch.float16, None, True), (torch.float32, 4, True)],
+)
+def test_the_operator_tells_the_compiler_when_it_waits(dtype, max_winners, waits):
+    experts, *inputs = case(12, 8, 8, 4, dtype=dtype)
+    with Graph() as graph:
+        experts(*inputs, max_winners).sum().backward()
+    ours = [call[0] for call in graph.calls if call[0].namespace == "bidroute"]
+    assert [torch.Tag.cudagraph_unsafe in function.tags for function in ours] == [waits] * 2

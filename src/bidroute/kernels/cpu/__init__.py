@@ -1,0 +1,69 @@
+"""Feed-forward experts in Numba, for float32 and bfloat16 on any CPU.
+
+Gathering the items, the activation and the sum of each item's winners all happen inside the
+matrix products, while their operands are in cache. From the bottom up:
+
+    host         what the processor has
+    vectors      a vector type for Numba, and the few instructions that Python can't express
+    threads      borrows torch's
+    launch       compiles a step, and runs it on them
+    matrices     views of a tensor's memory
+    activations  on vectors
+    products     the one matrix product
+    slots        where the winners lie, and which thread gets which
+    steps        what each thread does with it
+    passes       forward and backward, as sequences of steps
+
+Importing Numba is slow, so it waits for the first job.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from bidroute.kernels.cpu import threads  # noqa: F401  (It must see this process before any fork.)
+from bidroute.kernels.job import Gradients, Job, Needs
+
+_DTYPES = torch.float32, torch.bfloat16
+# A matrix unit's tile is 32 rows high.
+_MATRIX_UNIT_ROWS = 32
+
+
+def refusal(job: Job) -> str | None:
+    x = job.x
+    if not x.is_cpu or x.dtype not in _DTYPES:
+        return f"it needs float32 or bfloat16 on the CPU, got {x.dtype} on {x.device}"
+    for parameter in job.parameters:
+        if parameter is not None and parameter.dtype not in _DTYPES:
+            return f"it needs float32 or bfloat16 parameters, got {parameter.dtype}"
+    return _missing()
+
+
+def defers(job: Job) -> bool:
+    """Whether the processor has a matrix unit, and the experts have the items to fill it."""
+    from bidroute.kernels.cpu.host import MATRIX_UNITS
+
+    won = job.won
+    return MATRIX_UNITS[job.x.dtype] and int(won.sum()) >= _MATRIX_UNIT_ROWS * won.shape[1]
+
+
+def forward(job: Job, keep: bool) -> tuple[Tensor, list[Tensor]]:
+    from bidroute.kernels.cpu import passes
+
+    return passes.forward(job, keep)
+
+
+def backward(job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradients:
+    from bidroute.kernels.cpu import passes
+
+    return passes.backward(job, grad, kept, needs)
+
+
+@functools.cache
+def _missing() -> str | None:
+    try:
+        import numba
+    except ImportError as error:
+        return f"it needs Numba, which pip install 'bidroute[cpu]' brings ({error})"
+    return "NUMBA_DISABLE_JIT is set" if numba.config.DISABLE_JIT else None

@@ -1,0 +1,177 @@
+"""Forward and backward: allocates the buffers, and runs the steps on one wave after another."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from bidroute.kernels import memory
+from bidroute.kernels.activations import ACTIVATIONS
+from bidroute.kernels.cpu import activations, host, slots, steps
+from bidroute.kernels.cpu.launch import ALONE, Crew
+from bidroute.kernels.cpu.matrices import (
+    ABSENT,
+    Matrix,
+    Stack,
+    Table,
+    matrix,
+    part,
+    picked,
+    pieces,
+    rows,
+    stack,
+    transposed,
+)
+from bidroute.kernels.cpu.products import ROWS, WIDTH
+from bidroute.kernels.job import Gradients, Job, Needs
+
+# A wave's hidden units should still be in cache when the next step reads them.
+_WAVE_BYTES_A_THREAD = 4 << 20
+# Less work than this doesn't repay waking a thread.
+_THREAD_FLOPS = 1 << 16
+# Several shares a thread let a fast core make up for a slow one.
+_SHARES_A_THREAD = 8
+
+
+def forward(job: Job, keep: bool) -> tuple[Tensor, list[Tensor]]:
+    """Return the output, and with `keep`, the up projections [S, U]."""
+    run = _Pass(job, steps.FORWARD_SCRATCH)
+    out = memory.zeros(run.weights, job.x.shape[0], run.down.shape[1])
+    pre = memory.empty(job.x, run.edges[-1], run.up.shape[1]) if keep else None
+    for wave, start, stop in run.waves():
+        run.project_up(wave, rows(matrix(pre), start, stop - start) if keep else ABSENT)
+        operands = run.hidden, _as_linear(run.down), matrix(run.down_bias)
+        steps.project(run.owners, wave, *operands, matrix(out))
+    return out.to(job.x.dtype), [] if pre is None else [pre]
+
+
+def backward(job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradients:
+    run = _Pass(job, steps.BACKWARD_SCRATCH)
+    crew, hidden, grad = run.crew, run.hidden, grad.to(run.x.dtype)
+    grad_pre = memory.empty(run.x, hidden.height, run.up.shape[1])
+    pre = kept[0].contiguous() if kept else memory.empty(job.x, *grad_pre.shape)
+    grad_scales = run.weights.new_empty(run.edges[-1], pieces(hidden.width, WIDTH))
+    grad_x = memory.zeros(run.weights, *job.x.shape) if needs.x else None
+    grad_up, grad_down, grad_up_bias = (
+        memory.empty(p, *p.shape) if need and p is not None else None
+        for p, need in ((run.up, needs.up), (run.down, needs.down), (run.up_bias, needs.up_bias))
+    )
+    ones = run.x.new_ones(1, 1).expand(hidden.height, 1)
+
+    for wave, start, stop in run.waves():
+        own_pre = rows(matrix(pre), start if kept else 0, stop - start)
+        if not kept:
+            run.project_up(wave, own_pre)
+        operands = matrix(grad), stack(run.down), run.activation, own_pre
+        own_scales = rows(matrix(grad_scales), start, stop - start)
+        steps.through_down(crew, wave, *operands, hidden, matrix(grad_pre), own_scales)
+        if grad_x is not None:
+            steps.project(run.owners, wave, matrix(grad_pre), stack(run.up), ABSENT, matrix(grad_x))
+        items = part(run.slots.items, start, stop)
+        for left, right, out in (
+            (matrix(grad_pre), picked(matrix(run.x), items), grad_up),
+            (picked(matrix(grad), items), hidden, grad_down),
+            (
+                matrix(ones),
+                matrix(grad_pre),
+                None if grad_up_bias is None else grad_up_bias[:, None],
+            ),
+        ):
+            if out is not None:
+                steps.weight_gradient(crew, wave, left, right, stack(out))
+
+    grad_weights = None
+    if needs.weights:
+        experts = torch.repeat_interleave(run.items.new_tensor(run.edges).diff())
+        grad_weights = torch.zeros_like(job.weights)
+        grad_weights[run.items, experts] = grad_scales.sum(1).to(job.weights.dtype)
+    grad_x = None if grad_x is None else grad_x.to(job.x.dtype)
+    return Gradients(grad_x, grad_weights, grad_up, grad_down, grad_up_bias)
+
+
+class _Pass:
+    """What both passes start with. It keeps alive the tensors whose addresses the steps get."""
+
+    def __init__(self, job: Job, scratch_bytes: int) -> None:
+        x, (up, down, up_bias, down_bias) = job.x, job.parameters
+        self.up, self.down = _readable(up), _readable(down)
+        self.up_bias = None if up_bias is None else up_bias.contiguous()
+        self.down_bias = None if down_bias is None else down_bias.contiguous()
+        self.activation = activations.NAMES.index(ACTIVATIONS[job.activation].name)
+        (_, outputs, units), features = down.shape, x.shape[1]
+        pairs = host.PAIRS and features % 2 == units % 2 == outputs % 2 == 0
+        self.x, self.weights = (x if pairs else x.float()).contiguous(), job.weights.float()
+        self._lay_out(job.won.contiguous())
+
+        flops = self.edges[-1] * job.parameters.flops
+        threads = min(flops // _THREAD_FLOPS + 1, torch.get_num_threads())
+        self._scratch = x.new_empty(threads * scratch_bytes, dtype=torch.uint8)
+        scratch = self._scratch.data_ptr(), scratch_bytes
+        self.crew = Crew(threads, threads * _SHARES_A_THREAD if threads > 1 else 1, *scratch)
+        self.owners = Crew(threads, threads, *scratch)  # Each has one part of the output.
+
+        room = threads * _WAVE_BYTES_A_THREAD // (units * self.x.element_size())
+        self._spans = _cut(self.edges, room)
+        most = max(self.edges[stop] - self.edges[first] for first, stop in self._spans)
+        self._hidden = memory.empty(self.x, most, units)
+        self.hidden = matrix(self._hidden)
+
+    def waves(self) -> Iterator[tuple[slots.Wave, int, int]]:
+        """Each wave, with the span of its slots."""
+        for first, stop in self._spans:
+            yield slots.Wave(self.slots, first, stop), self.edges[first], self.edges[stop]
+
+    def project_up(self, wave: slots.Wave, pre: Matrix) -> None:
+        operands = matrix(self.x), _as_linear(self.up), matrix(self.up_bias), self.activation
+        steps.up(self.crew, wave, *operands, pre, self.hidden)
+
+    def _lay_out(self, won: Tensor) -> None:
+        experts, flags = won.shape[1], matrix(won)
+        self.edges = _zeros(experts + 1)
+        slots.count(ALONE, flags, _table(self.edges))
+        count, free = self.edges[-1], self.edges[:]
+        self._runs = _zeros(experts + count // ROWS + 1), _zeros(experts + count // ROWS + 1)
+        self.items, self._scales = (
+            won.new_empty(count, dtype=torch.int64),
+            self.weights.new_empty(count, 1),
+        )
+        edges, run_edges, run_experts = map(_table, (self.edges, *self._runs))
+        items = Table(self.items.data_ptr(), count)
+        self.slots = slots.Slots(edges, run_edges, run_experts, items, matrix(self._scales))
+        slots.lay_out(ALONE, flags, matrix(self.weights), self.slots, _table(free))
+
+
+def _cut(edges: Sequence[int], room: int) -> list[tuple[int, int]]:
+    """Waves, as spans of experts: with at most `room` slots, or of one expert that has more.
+
+    Examples:
+        >>> _cut([0, 2, 4, 14, 14, 15], room=5)
+        [(0, 2), (2, 3), (3, 5)]
+    """
+    spans, first = [], 0
+    while first < len(edges) - 1:
+        stop = max(bisect_right(edges, edges[first] + room) - 1, first + 1)
+        spans.append((first, stop))
+        first = stop
+    return spans
+
+
+def _zeros(count: int) -> "array[int]":
+    return array("q", [0]) * count
+
+
+def _table(integers: "array[int]") -> Table:
+    return Table(*integers.buffer_info())
+
+
+def _readable(weights: Tensor) -> Tensor:
+    """The product reads a matrix as it is stored if its rows or its columns are dense."""
+    return weights if 1 in weights.stride()[1:] else weights.contiguous()
+
+
+def _as_linear(weights: Tensor) -> Stack:
+    """[experts, outputs, inputs] as a right operand, as `F.linear` takes it."""
+    first, spacing = stack(weights)
+    return Stack(transposed(first), spacing)

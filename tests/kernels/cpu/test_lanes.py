@@ -1,0 +1,126 @@
+"""The fused kernel at each vector width, with bounds checks on and guards around every buffer.
+
+The width is fixed at import, so each gets a process: this file, run as a script.
+"""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from bidroute.kernels import ACTIVATIONS, KERNELS, Job, Needs, Parameters, reference
+
+GUARD = 1024  # bytes, each 0xFF: a NaN, a negative index and a winner
+TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 0.03}
+
+
+class Guarded(TorchDispatchMode):
+    """Fills each new buffer with NaN, and puts it between guards."""
+
+    def __init__(self):
+        super().__init__()
+        self.buffers = []
+
+    def __torch_dispatch__(self, function, types, args, kwargs=None):
+        out = function(*args, **kwargs or {})
+        return self.empty_like(out) if function is torch.ops.aten.new_empty.default else out
+
+    def empty_like(self, t):
+        self.buffers.append(torch.full((t.nbytes + 2 * GUARD,), 0xFF, dtype=torch.uint8))
+        return self.buffers[-1][GUARD:-GUARD].view(t.dtype).view(t.shape)
+
+    def store(self, t, layout="dense"):
+        """A copy of `t`, with any gaps between its numbers guarded too."""
+        if layout == "transposed":
+            return self.store(t.mT).mT
+        width = t.shape[-1]
+        room = self.empty_like(
+            t.new_empty(*t.shape[:-1], width if layout == "dense" else 2 * width)
+        )
+        return (room[..., ::2] if layout == "strewn" else room[..., :width]).copy_(t)
+
+    def intact(self):
+        return all((b[:GUARD] == 0xFF).all() and (b[-GUARD:] == 0xFF).all() for b in self.buffers)
+
+
+def sizes(small, *large):
+    return st.integers(1, small) | st.sampled_from(large)
+
+
+# Past the limit of every kind of block.
+LARGE = {"shape": (601, 530, 130, 70, 2), "density": 1, "activation": "swiglu", "threads": 3}
+LARGE |= {"bias": True, "keep": True}
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=150)
+@given(
+    shape=st.tuples(sizes(20, 0, 61, 300), *[sizes(40, 34, 64, 96, 130, 259)] * 3, sizes(6, 35)),
+    density=st.sampled_from([0.05, 0.4, 1]),
+    dtypes=st.tuples(*[st.sampled_from(list(TOLERANCES))] * 2),
+    activation=st.sampled_from(list(ACTIVATIONS)),
+    bias=st.booleans(),
+    layout=st.sampled_from(["dense", "transposed", "sliced", "strewn"]),
+    keep=st.booleans(),
+    threads=st.sampled_from([1, 3]),
+)
+@example(**LARGE, dtypes=(torch.bfloat16, torch.bfloat16), layout="dense")
+@example(**LARGE, dtypes=(torch.float32, torch.float32), layout="transposed")
+def values_and_gradients_match_the_reference(
+    shape, density, dtypes, activation, bias, layout, keep, threads
+):
+    (items, dim, units, outputs, experts), (dtype, stored) = shape, dtypes
+    torch.manual_seed(0)
+    torch.set_num_threads(threads)
+    width, guarded = units * (1 + ACTIVATIONS[activation].gated), Guarded()
+    up, down = torch.randn(experts, width, dim) / dim**0.5, torch.randn(experts, outputs, units)
+    biases = [torch.randn(experts, width), torch.randn(experts, outputs)] * bias
+    parameters = [guarded.store(p.to(stored), layout) for p in (up, down, *biases)]
+    x, grad = (guarded.store(torch.randn(items, n).to(dtype)) for n in (dim, outputs))
+    won, weights = (
+        guarded.store(torch.rand(items, experts) < density),
+        guarded.store(torch.rand(items, experts)),
+    )
+    job = Job(x, won, weights, Parameters(*parameters), activation)
+
+    with guarded:
+        out, kept = KERNELS["numba"].forward(job, keep)
+        grads = KERNELS["numba"].backward(job, grad, kept, Needs(*[True] * 4, bias, False))
+    assert guarded.intact()
+    if bias:  # as the operator adds
+        grads.weights.add_(grad.float() @ parameters[3].float().T * won)
+
+    inputs = [t.double().requires_grad_() for t in (x, weights, *parameters)]
+    exact = reference.feed_forward(
+        Job(inputs[0], won, inputs[1], Parameters(*inputs[2:]), activation)
+    )
+    wanted = exact, *torch.autograd.grad(exact, inputs[:5], grad.double())
+    tolerance = max(map(TOLERANCES.get, dtypes))
+    for ours, theirs in zip((out, *grads), wanted, strict=False):
+        assert (ours - theirs).norm() <= tolerance * (theirs.norm() + 1)
+
+
+@pytest.mark.own_device
+@pytest.mark.parametrize(("lanes", "registers", "pairs"), [(4, 32, 0), (8, 16, 0), (16, 32, 1)])
+def test_each_vector_width_is_right_and_stays_in_its_buffers(lanes, registers, pairs):
+    pytest.importorskip("numba")
+    command = [sys.executable, __file__, *map(str, (lanes, registers, pairs))]
+    environment = os.environ | {"NUMBA_BOUNDSCHECK": "1", "OMP_WAIT_POLICY": "passive"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+
+
+if __name__ == "__main__":
+    from bidroute.kernels.cpu import host
+
+    host.LANES, host.REGISTERS, host.PAIRS = map(int, sys.argv[1:])
+    from bidroute.kernels.cpu import launch, matrices, passes, slots
+
+    passes._WAVE_BYTES_A_THREAD, passes._THREAD_FLOPS = 1 << 14, 1  # so that small jobs are cut up
+    values_and_gradients_match_the_reference()
+    with pytest.raises(RuntimeError, match="failed"):  # The checks are on: this table is too short.
+        slots.count(launch.ALONE, matrices.matrix(torch.ones(0, 1).bool()), matrices.Table(0, 0))
