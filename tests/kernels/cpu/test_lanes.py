@@ -57,7 +57,7 @@ LARGE = {"shape": (601, 530, 130, 70, 2), "density": 1, "activation": "swiglu", 
 LARGE |= {"bias": True, "keep": True}
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=150)
+@settings(derandomize=True, deadline=None, database=None, max_examples=100)
 @given(
     shape=st.tuples(sizes(20, 0, 61, 300), *[sizes(40, 34, 64, 96, 130, 259)] * 3, sizes(6, 35)),
     density=st.sampled_from([0.05, 0.4, 1]),

@@ -5,15 +5,24 @@ That needs no GPU, but a process in which the interpreter is off: this file, run
 
 import json
 import os
+import re
 import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 # Compute capability, and the bytes of shared memory that one program can have.
-GPUS = {"H100": (90, 227 * 1024), "RTX 4090": (89, 99 * 1024)}
+GPUS = {
+    "A100": (80, 163 * 1024),
+    "RTX 4090": (89, 99 * 1024),
+    "H100": (90, 227 * 1024),
+    "B200": (100, 227 * 1024),
+}
+# Registers that don't fit go to a thread's stack, which is slow. A few words there do no harm.
+MAX_STACK_BYTES = 256
 
 
 def compile_a_training_step(gpu, dim, hidden, count, k, items, activation="swiglu", bias=False):
@@ -45,26 +54,35 @@ def compile_a_training_step(gpu, dim, hidden, count, k, items, activation="swigl
     return kernels
 
 
+def stack_bytes(kernel):
+    import triton
+
+    with tempfile.NamedTemporaryFile() as binary:
+        binary.write(kernel.asm["cubin"])
+        binary.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
 @pytest.mark.parametrize(
     ("gpu", "sizes"),
     [
-        ("H100", [2048, 768, 128, 8, 16384]),
+        *((gpu, [2048, 768, 128, 8, 16384]) for gpu in ("A100", "H100", "B200")),
         ("RTX 4090", [768, 128, 24, 6, 16384, "gelu", True]),
         ("H100", [67, 33, 5, 1, 1, "geglu_tanh", True]),
     ],
 )
-def test_the_kernels_compile_and_fit_in_shared_memory(gpu, sizes):
+def test_the_kernels_compile_and_fit_in_shared_memory_and_registers(gpu, sizes):
     command = [sys.executable, __file__, json.dumps([gpu, *sizes])]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    shared = json.loads(done.stdout)
-    assert {"up", "project", "hidden_gradient", "weight_gradient"} < shared.keys()
-    assert max(map(max, shared.values())) <= GPUS[gpu][1]
+    names, shared, stacks = zip(*json.loads(done.stdout), strict=True)
+    assert {"up", "project", "hidden_gradient", "weight_gradient"} < set(names)
+    assert max(shared) <= GPUS[gpu][1], done.stdout
+    assert max(stacks) <= MAX_STACK_BYTES, done.stdout
 
 
 if __name__ == "__main__":
-    used = {}
-    for kernel in compile_a_training_step(*json.loads(sys.argv[1])):
-        used.setdefault(kernel.name, []).append(kernel.metadata.shared)
-    print(json.dumps(used))
+    kernels = compile_a_training_step(*json.loads(sys.argv[1]))
+    print(json.dumps([(each.name, each.metadata.shared, stack_bytes(each)) for each in kernels]))

@@ -10,11 +10,14 @@ from bidroute.kernels.gpu.products import BAND
 
 # Shared memory to leave for the work around the product.
 _SPARE_BYTES = 2048
+_H100_SHARED_BYTES = 227 * 1024
 
 
 def options(rows: int, columns: int, inner: int, widest: int, operands: int = 1) -> dict[str, Any]:
     """Launch options for [rows, inner] times `operands` matrices of [inner, columns]."""
     height = _side(rows, 128)
+    if _shared_bytes() < _H100_SHARED_BYTES:  # Such a GPU holds each operand in registers too.
+        widest //= operands
     # Few rows are bound by reading the weights, which narrow tiles spread over more cores.
     width = _side(columns, widest if height > 32 else 64)
     depth = _side(inner, 64 if height > 32 else 128)
@@ -45,7 +48,7 @@ def _side(size: int, most: int) -> int:
 def _shared_bytes() -> int:
     """The shared memory that one program can have. Without a GPU, an H100's."""
     if not torch.cuda.is_available():
-        return 227 * 1024
+        return _H100_SHARED_BYTES
     return _shared_bytes_of(torch.cuda.current_device())
 
 
