@@ -15,6 +15,7 @@ class GateRouter(PricedRouter):
     """Softmax top-k at price 0. At a higher price, winners with small weights drop out.
 
     The others keep their weights, so the output loses only what those would have added.
+    Models that `swap_experts` saved in format 1 hold this router.
     """
 
     def __init__(

@@ -1,0 +1,103 @@
+"""Our kernels behind transformers' experts interface, as `experts_implementation="bidroute"`.
+
+transformers calls a block's experts with N tokens, and the indices and weights [N, K] of the K
+experts that its router chose for each.
+"""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from bidroute import kernels
+from bidroute._utils.precision import linear_dtype
+from bidroute._utils.probing import modules_in
+
+IMPLEMENTATION = "bidroute"
+
+
+def on_the_interface(module: nn.Module) -> bool:
+    """Whether `module` holds experts that transformers calls through its interface."""
+    return "is_concatenated" in vars(module)
+
+
+def parameters_of(experts: Any) -> kernels.Parameters:
+    """The experts' weights as our kernels read them, without a copy."""
+    name = "gate_up_proj" if experts.has_gate else "up_proj"
+    up, down = getattr(experts, name), experts.down_proj
+    if experts.is_transposed:
+        up, down = up.mT, down.mT
+    if experts.has_bias:
+        return kernels.Parameters(
+            up, down, getattr(experts, f"{name}_bias"), experts.down_proj_bias
+        )
+    return kernels.Parameters(up, down)
+
+
+def refusal(experts: Any) -> str | None:
+    """What these experts have that our kernels lack, if anything."""
+    up = parameters_of(experts).up
+    if not up.is_floating_point() or up.element_size() < 2:
+        return "quantised weights"
+    if getattr(experts, "has_post_expert_norm", False):
+        return "a norm after each expert"
+    if "bidroute_activation" not in vars(experts):
+        experts.bidroute_activation = _activation(experts)
+    return None if experts.bidroute_activation else "another activation, or one that clamps"
+
+
+def use_kernels(model: nn.Module, config: Any, undo: ExitStack) -> None:
+    """Choose our kernels in `config`, if they take all the experts of `model` that read it."""
+    readers = (m for m in modules_in(model) if on_the_interface(m) and m.config is config)
+    if config._experts_implementation != IMPLEMENTATION and not any(map(refusal, readers)):
+        # The public setter would also reach sub-configs, whose experts may be of another kind.
+        name = "_experts_implementation_internal"
+        undo.callback(setattr, config, name, getattr(config, name))
+        setattr(config, name, IMPLEMENTATION)
+
+
+def _activation(experts: Any) -> str | None:
+    """The name of our activation that equals theirs, also where a clamp would set in."""
+    if (
+        isinstance(function := getattr(experts, "act_fn", None), nn.Module)
+        and function.state_dict()
+    ):
+        return None
+    sizes = torch.logspace(-2, 12, 57, dtype=torch.float32, device="cpu")
+    values = torch.cat([-sizes, sizes])
+    # Each row has two units, so that interleaved gates and values show.
+    pre = torch.cartesian_prod(values, values).repeat_interleave(2, dim=1)
+    theirs = experts._apply_gate(pre.clone()) if experts.has_gate else experts.act_fn(pre.clone())
+    # A gate near zero is known only to rounding, which its value multiplies.
+    slack = 1e-5 * theirs.abs() + 1e-6 * (pre[:, 2:].abs() if experts.has_gate else 1)
+    for name, ours in kernels.ACTIVATIONS.items():
+        if ours.gated == experts.has_gate and ((ours(pre) - theirs).abs() <= slack).all():
+            return name
+    return None
+
+
+def _forward(
+    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    if not vars(self).get("bidroute_activation") and (lacking := refusal(self)):
+        raise ValueError(
+            f"bidroute has no kernel for {type(self).__name__}, which has {lacking}. Choose "
+            "another experts_implementation. The dial of bidroute.hf.swap_experts works with any."
+        )
+    parameters = parameters_of(self)
+    count, (items, k) = parameters.up.shape[0], top_k_index.shape
+    # An index past the last stands for a loser, or for an expert on another rank.
+    index = top_k_index.clamp(max=count)
+    weights = top_k_weights.new_zeros(items, count + 1).scatter_add_(1, index, top_k_weights)
+    won = torch.zeros_like(weights, dtype=torch.bool).scatter_(1, index, True)
+    x = hidden_states.to(linear_dtype(hidden_states))
+    job = kernels.Job(
+        x, won[:, :count], weights[:, :count], parameters, self.bidroute_activation, k
+    )
+    return kernels.feed_forward(job).to(hidden_states.dtype)
+
+
+kernels.register_flops()
+ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _forward)
