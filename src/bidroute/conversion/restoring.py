@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -57,6 +58,8 @@ def rebuild(model: nn.Module, state_dict: Mapping[str, Tensor], undo: ExitStack)
     if not found:
         raise ValueError("This state_dict has no routed layers. Load it with load_state_dict.")
     unfuse(model, undo)
+    if any(record.get("kind") == "PricedGate" for record in found.values()):
+        import_module("bidroute.hf")  # That kind is the extra's, which loads only when needed.
     added = {name: r for name, r in found.items() if r.get("kind") in records.Added.kinds}
     for name in sorted(found.keys() - added):  # A converted layer comes before the mixture in it.
         record, old = found[name], _submodule(model, name)
