@@ -68,7 +68,6 @@ def rebuild(model: nn.Module, state_dict: Mapping[str, Tensor], undo: ExitStack)
         like = next(old.parameters(), next(model.parameters()))
         if "ups" in record:
             site = Site(tuple(absolute(up, name) for up in record["ups"]), name, "")
-            like = next(_submodule(model, site.ups[0]).parameters())
             record = found[f"{name}.mixture"]
             bias = like.new_zeros(record["experts"]["out_dim"])
             install(model, site, ConvertedLayer(_mixture(name, record, like), bias, site), undo)

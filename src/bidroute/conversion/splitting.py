@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
 from bidroute._utils.precision import without_autocast
 from bidroute.conversion.discovery import Site, matrix
 from bidroute.conversion.grouping import group
 from bidroute.conversion.surgery import ConvertedLayer
+from bidroute.conversion.twin import regroup, stack
 from bidroute.experts import FeedForwardExperts
 from bidroute.layers.mixture import MixtureOfExperts
 from bidroute.routers import BiddingRouter
@@ -61,25 +61,18 @@ def split(
         mean, energy = _statistics(torch.cat(sample.rows).to(down.device).float(), down.float())
         order = group(F.pad(energy, spare), size, compute)
 
-    def cut(units: Tensor) -> Tensor:
-        """From [..., hidden] to [..., experts, size]. Units of zeros fill the spare places."""
-        return rearrange(F.pad(units, spare)[..., order], "... (e h) -> ... e h", h=size)
-
     experts = FeedForwardExperts(
         dim, size, count, activation=site.activation, bias=True, out_dim=out_dim, device="meta"
     )
     # A skipped expert contributes its mean output, so one that runs adds only the difference.
-    means = (cut(down).float() * cut(mean)).sum(-1).T.to(up.dtype)
-    weights = {
-        "up": rearrange(cut(rearrange(up, "(g h) d -> g d h", h=hidden)), "g d e h -> e (g h) d"),
-        "up_bias": rearrange(cut(up_bias.view(-1, hidden)), "g e h -> e (g h)"),
-        "down": rearrange(cut(down), "d e h -> e d h").to(up.dtype),
-        "down_bias": -means,
-    }
-    experts.load_state_dict({name: w.contiguous() for name, w in weights.items()}, assign=True)
-    router = BiddingRouter(dim, count, bids="value", device=up.device, dtype=up.dtype)
+    means = (regroup(down, order, size).float() * regroup(mean, order, size)).sum(-1).T
+    means = means.to(down.dtype).contiguous()
+    weights = stack(up.to(down), up_bias.to(down), down, order, size) | {"down_bias": -means}
+    experts.load_state_dict(weights, assign=True)
+    router = BiddingRouter(dim, count, bids="value", device=up.device, dtype=down.dtype)
     mixture = MixtureOfExperts(experts, router)
-    layer = ConvertedLayer(mixture, (down_bias + means.float().sum(0)).to(up.dtype), site)
+    layer = ConvertedLayer(mixture, (down_bias + means.float().sum(0)).to(down.dtype), site)
+    layer.order = order.tolist()
     for part in experts, layer.bias:
         part.requires_grad_(down.requires_grad)
     return Split(layer, float(energy.sum(1).median() / (count * out_dim)) ** 0.5)

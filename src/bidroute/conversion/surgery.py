@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bidroute._utils.precision import autocasts
 from bidroute._utils.threads import PerThread
 from bidroute.conversion.discovery import Site
+from bidroute.conversion.twin import Twin
 from bidroute.layers.mixture import MixtureOfExperts
 from bidroute.layers.records import Recorded
 
@@ -34,12 +36,18 @@ class ConvertedLayer(Recorded):
     Attributes:
         mixture: The experts. Each gives its difference from its mean output.
         bias: The original bias, plus every expert's mean output.
+        order: The original hidden unit in each place of the experts, if it is known.
+        twin: What the linear layers that it replaced were like.
     """
+
+    twin: Twin
 
     weight = None  # T5 looks at its down projection's weight, if there is one.
 
     def __init__(self, mixture: MixtureOfExperts, bias: Tensor, site: Site) -> None:
-        super().__init__()
+        places = mixture.get_parameter("experts.down")[:, 0].numel()
+        super().__init__(extra_bytes=places * len(f"{places}, "))  # room for the order, as JSON
+        self.order: list[int] | None = None
         self.mixture = mixture
         self.bias = nn.Parameter(bias)
         self.inputs: PerThread[Tensor] = PerThread()
@@ -48,7 +56,14 @@ class ConvertedLayer(Recorded):
         self.to(bias.device)
 
     def record(self) -> dict[str, Any]:
-        return {"ups": self._ups}
+        return {"ups": self._ups, "order": self.order}
+
+    def load_record(self, record: dict[str, Any]) -> None:
+        self.order = record.get("order")
+        # Format 1 had no order and trained every bias, so its optimizers' states count them.
+        if self.order is None and self.mixture.meter.inner.get_parameter("up").requires_grad:
+            for name in self.twin.lacks:
+                self.get_parameter(name).requires_grad_()
 
     def forward(self, _: Tensor) -> Tensor:
         if not self.inputs.values:
@@ -56,13 +71,18 @@ class ConvertedLayer(Recorded):
                 "A ConvertedLayer gets its input from the Handover before it. Call the module "
                 "that holds both, or this one's mixture."
             )
-        out: Tensor = self.mixture(self.inputs.values.pop())
+        x = self.inputs.values.pop()
+        # Its dtype is the down projection's, which T5 keeps in float32 when the rest is float16.
+        out: Tensor = self.mixture(x if autocasts(x) else x.to(self.bias.dtype))
         bias = self.bias.to(out.dtype)
         return out + bias if torch.is_grad_enabled() else out.add_(bias)
 
 
 def install(model: nn.Module, site: Site, layer: ConvertedLayer, undo: ExitStack) -> None:
     """Put `layer` at `site`. Closing `undo` takes it out again."""
+    layer.twin = Twin.of([model.get_submodule(name) for name in (*site.ups, site.down)])
+    for name in layer.twin.lacks:  # So that the model can still be saved in its stock form.
+        layer.get_parameter(name).requires_grad_(False)
     for name in site.ups:
         replace(model, name, Handover(layer.inputs), undo)
     replace(model, site.down, layer, undo)

@@ -35,7 +35,9 @@ class Tuner:
             assert experts.up_bias is not None
             assert experts.down_bias is not None
             self._biases.append((layer.bias, experts.down_bias))
-            self._weights += experts.up, experts.up_bias, experts.down
+            self._weights += experts.up, experts.down
+            if all(up.biased for up in layer.twin.ups):
+                self._weights.append(experts.up_bias)
         self._offsets = [_precise(own).clone() for _, own in self._biases]
         self._totals = [_precise(bias) + _precise(own).sum(0) for bias, own in self._biases]
         groups = [{"params": self._weights, "peak": lr, "start": steps}] + [
