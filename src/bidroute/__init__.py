@@ -8,7 +8,7 @@ from bidroute.conversion import convert, restore
 from bidroute.experts import Experts, FeedForwardExperts
 from bidroute.fitting import fit_bids
 from bidroute.layers import MixtureOfExperts, RoutedLayer
-from bidroute.layers.masks import bind_mask
+from bidroute.layers.masks import bind_mask, unbind_mask
 from bidroute.pricing import (
     LagrangianComputeController,
     LayerUsage,
@@ -40,6 +40,7 @@ __all__ = [
     "restore",
     "set_compute",
     "track",
+    "unbind_mask",
 ]
 
 if not TYPE_CHECKING:  # A checker should still catch a misspelt name.

@@ -125,7 +125,7 @@ def test_what_cannot_be_converted_is_left_and_reported(caplog):
     with caplog.at_level(logging.INFO, "bidroute"):
         quickly(model, torch.randn(40, 16))
     assert routed(model) == ["0.narrow.mixture", "3.narrow.mixture"]
-    assert "3.narrow (gelu, 6 experts)" in caplog.text
+    assert "3.narrow (gelu, 6 experts, dropout 0.1)" in caplog.text
     assert "left 1.narrow: with it replaced, the output changes" in caplog.text
     assert "left 4.2: its output has another width" in caplog.text
 
@@ -150,16 +150,11 @@ def interrupt_tuning(model, batch):
     return model(**batch)
 
 
-def mean_over_padding(model, batch):
-    return model(**batch)[0].mean(1)
-
-
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
         ({"layers": ["pooler"]}, ValueError, "'pooler'.* encoder.layer.0.output.dense"),
         ({"target_compute": 2}, ValueError, "from 0 to 1, got 2"),
-        ({"forward": mean_over_padding}, ValueError, "mask=None"),
         ({"forward": interrupt_late}, KeyboardInterrupt, None),
         ({"forward": interrupt_tuning, "tune_steps": 2}, KeyboardInterrupt, None),
     ],
@@ -172,6 +167,7 @@ def test_a_failure_leaves_the_model_as_it_was(options, error, message):
     assert_same(snapshot(model), before[0])
     assert (str(model), model.config.to_dict()) == before[1:]
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+    assert not any("forward" in vars(m) for m in model.modules())
     assert all(p.requires_grad for p in model.parameters())
 
 

@@ -21,6 +21,7 @@ class Site(NamedTuple):
     ups: tuple[str, ...]  # one linear layer, or the gate and the value
     down: str
     activation: str
+    dropout: float = 0.0  # on the hidden units
 
 
 class _Call(NamedTuple):
@@ -37,6 +38,15 @@ def matrix(module: nn.Module) -> Tensor | None:
     if isinstance(module, nn.Linear):
         return weight
     return None if isinstance(module, nn.Embedding) or any(module.children()) else weight.T
+
+
+def affine(module: nn.Module) -> tuple[Tensor, Tensor]:
+    """The [out, in] weight of a site's layer, and its bias or else zeros."""
+    weight, bias = matrix(module), getattr(module, "bias", None)
+    assert weight is not None  # Discovery found it.
+    if isinstance(bias, Tensor):
+        return weight, bias
+    return weight, weight.new_zeros(len(weight), requires_grad=weight.requires_grad)
 
 
 def discover(model: nn.Module, run: Callable[[], object]) -> list[Site]:
@@ -66,24 +76,41 @@ def discover(model: nn.Module, run: Callable[[], object]) -> list[Site]:
     return list(sites.values())
 
 
-def mismatch(actual: Tensor, expected: Tensor, dtype: torch.dtype | None = None) -> float:
-    """The error of `actual`, in units of what rounding explains in `dtype`, by default its own."""
+def error(actual: Tensor, expected: Tensor) -> float:
+    """The norm of the difference over that of `expected`, where that is finite."""
     if actual.shape != expected.shape:
         return torch.inf
-    rounding = max(1e-4, 4 * torch.finfo(dtype or actual.dtype).eps)
-    actual, expected = (t.float().nan_to_num(0, 0, 0) for t in (actual, expected))
-    return float((actual - expected).norm() / expected.norm().clamp(min=1e-30)) / rounding
+    finite = expected.isfinite()
+    actual, expected = (t.float().where(finite, 0) for t in (actual, expected))
+    return float(((actual - expected).norm() / expected.norm().clamp(min=1e-30)).nan_to_num(1))
+
+
+def mismatch(actual: Tensor, expected: Tensor, dtype: torch.dtype | None = None) -> float:
+    """The error of `actual` over what rounding explains in `dtype`, by default its own."""
+    dtype = dtype or actual.dtype
+    if dtype == torch.float32:
+        backend = torch.backends.cuda if actual.is_cuda else torch.backends.mkldnn
+        # TF32 has the digits of float16.
+        reduced = {"tf32": torch.float16, "bf16": torch.bfloat16}
+        dtype = reduced.get(backend.matmul.fp32_precision, dtype)
+    return error(actual, expected) / max(1e-4, 4 * torch.finfo(dtype).eps)
 
 
 def activation_between(pre: Tensor, hidden: Tensor) -> str | None:
-    """The name of the activation that turns `pre` into `hidden`, if we have it."""
-    errors = {
-        name: mismatch(activation(pre), hidden)
-        for name, activation in ACTIVATIONS.items()
-        if pre.shape[-1] == hidden.shape[-1] * (1 + activation.gated)
-    }
-    best = min(errors, key=errors.__getitem__, default=None)
-    return best if best and errors[best] < 1 and hidden.any() else None
+    """The name of the activation that turns each entry of `pre` into `hidden`'s, if we have it."""
+    rounding = max(2e-5, *(8 * torch.finfo(t.dtype).eps for t in (pre, hidden)))
+    limits, pre, errors = torch.finfo(hidden.dtype), pre.float(), {}
+    for name, activation in ACTIVATIONS.items():
+        if pre.shape == (*hidden.shape[:-1], hidden.shape[-1] * (1 + activation.gated)):
+            # Where an activation is near zero, its rounding goes by the size of its input.
+            size = activation(pre.abs())
+            relative = (activation(pre) - hidden).abs() / (
+                rounding * size + max(limits.tiny, 1e-30)
+            )
+            relative = relative.where(size < limits.max / 16, 0)  # It may have overflowed.
+            if hidden.any() and relative.max() < 1:
+                errors[name] = float(relative.mean())
+    return min(errors, key=errors.__getitem__, default=None)
 
 
 def _match(recent: list[_Call], down: str, hidden: Tensor) -> Site | None:

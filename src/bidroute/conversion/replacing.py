@@ -6,15 +6,18 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from bidroute._utils.precision import linear_dtype
 from bidroute._utils.progress import say
 from bidroute.conversion.discovery import Site, discover, matrix, mismatch
+from bidroute.conversion.padding import Masked, skippable
 from bidroute.conversion.splitting import Activations, Split, split
-from bidroute.conversion.surgery import install
+from bidroute.conversion.surgery import ConvertedLayer, install
+from bidroute.conversion.vetting import vet
 from bidroute.fitting.losses import main_tensor
-from bidroute.layers.masks import attach_mask, real_positions
+from bidroute.layers.masks import bind
 
 # Rounding grows with depth, so a whole model may differ by more than one layer.
 _WHOLE_MODEL = 5
@@ -32,18 +35,21 @@ def replace_layers(
 ) -> list[Split]:
     """Install every replacement that leaves the output as it is, and report on the rest."""
     sites, left = _choose(model, discover(model, lambda: run(sample[0])), names)
+    sites, unlike = vet(model, sites, lambda: run(sample[0]))
+    left |= unlike
+    downs = [site.down for site in sites]
+    masks = [] if mask is None else skippable(model, downs, lambda: run(sample[0]), mask)
     seen, outputs = _observe(model, sites, run, sample)
     splits = {site: split(model, site, seen.pop(site), num_experts, compute) for site in sites}
     layers = {site: each.layer for site, each in splits.items()}
 
     def difference(batch: Any, expected: Tensor) -> str | None:
         try:
-            with real_positions(model) as real:
-                actual = main_tensor(run(batch))
+            actual = main_tensor(run(batch))
         except (RuntimeError, AttributeError, ValueError, TypeError, IndexError) as error:
             return f"the model fails ({error})"
-        dtype = linear_dtype(layers[sites[0]].bias)
-        changed = mismatch(real(actual), real(expected), dtype) > _WHOLE_MODEL
+        dtype = _coarsest(model, layers[sites[0]].bias)
+        changed = mismatch(actual, expected, dtype) > _WHOLE_MODEL
         return "the output changes" if changed else None
 
     def attempt(group: list[Site]) -> list[Site]:
@@ -67,20 +73,42 @@ def replace_layers(
             "Found no feed-forward layer to convert: a linear layer, an activation that "
             f"FeedForwardExperts has, and another linear layer.{reasons}"
         )
-    if mask is not None:
-        attach_mask(model, mask, undo, guess=mask == "attention_mask")
-    for batch, expected in zip(sample, outputs, strict=True):
+    for batch, expected in zip(sample[1:], outputs[1:], strict=True):
         if problem := difference(batch, expected):
             raise ValueError(
-                f"With no expert run where {mask} is 0, {problem}. If it is no padding mask, or "
-                "the model reads its padding, pass mask=None."
+                f"With its feed-forward layers replaced, {problem} on some batches but not on the "
+                "first. Name the layers that are plain MLPs on every batch in layers=."
             )
-    listed = "".join(
-        f"\n  {site.down} ({site.activation}, {layers[site].mixture.num_experts} experts)"
-        for site in done
-    )
+    for masked in masks:
+        _bind(masked, undo)
+    listed = "".join(f"\n  {site.down} ({_describe(site, layers[site])})" for site in done)
     say(f"Converting {len(done)} feed-forward layers:{listed}{reasons}")
     return [splits[site] for site in done]
+
+
+def _coarsest(model: nn.Module, weight: Tensor) -> torch.dtype:
+    """The dtype whose rounding a pass shows. cuDNN's TF32, on by default, has float16's digits."""
+    dtype = linear_dtype(weight)
+    convolves = any(isinstance(module, nn.Conv1d | nn.Conv2d) for module in model.modules())
+    tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    reduced = tf32 and convolves and weight.is_cuda
+    return torch.float16 if reduced and dtype == torch.float32 else dtype
+
+
+def _bind(masked: Masked, undo: ExitStack) -> None:
+    scope, argument, downs, batch_first, side = masked
+    converted = [name for name in downs if isinstance(scope.get_submodule(name), ConvertedLayer)]
+    if converted:
+        bind(scope, argument, [f"{name}.mixture" for name in converted], undo, batch_first, side)
+
+
+def _describe(site: Site, layer: ConvertedLayer) -> str:
+    parts = [site.activation, f"{layer.mixture.num_experts} experts"]
+    if site.dropout:
+        parts.append(f"dropout {site.dropout}")
+    if (mask := layer.mixture.bound_mask) is not None:
+        parts.append("skips padding" + ("" if mask.side == "both" else f" on the {mask.side}"))
+    return ", ".join(parts)
 
 
 def _choose(

@@ -90,15 +90,13 @@ def upgraded(model: nn.Module, state_dict: Mapping[str, Tensor]) -> dict[str, Te
 
 
 def _bind_masks(model: nn.Module, found: dict[str, dict[str, Any]], undo: ExitStack) -> None:
-    scopes: dict[tuple[str, str], list[str]] = {}
     for name, record in found.items():
-        argument, depth = record.get("mask") or (None, 0)
+        argument, depth, *settings = record.get("mask") or (None, 0)  # Format 1 has no settings.
         parts = name.split(".") if name else []
         cut = len(parts) - depth
         if argument and cut >= 0:
-            scopes.setdefault((".".join(parts[:cut]), argument), []).append(".".join(parts[cut:]))
-    for (scope, argument), layers in scopes.items():
-        bind(model.get_submodule(scope), argument, layers, undo)
+            scope = model.get_submodule(".".join(parts[:cut]))
+            bind(scope, argument, [".".join(parts[cut:])], undo, *settings)
 
 
 def _submodule(model: nn.Module, name: str) -> nn.Module:

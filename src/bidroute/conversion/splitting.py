@@ -1,6 +1,7 @@
 """Cuts a feed-forward layer's hidden units into experts."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bidroute._utils.precision import without_autocast
-from bidroute.conversion.discovery import Site, matrix
+from bidroute.conversion.discovery import Site, affine
 from bidroute.conversion.grouping import group
 from bidroute.conversion.surgery import ConvertedLayer
 from bidroute.conversion.twin import regroup, stack
 from bidroute.experts import FeedForwardExperts
+from bidroute.experts.dropout import DropoutExperts
 from bidroute.layers.mixture import MixtureOfExperts
 from bidroute.routers import BiddingRouter
 
@@ -51,7 +53,7 @@ def split(
     model: nn.Module, site: Site, sample: Activations, num_experts: int, compute: float
 ) -> Split:
     """Build a layer, grouped for `compute`, that equals `site` with every expert on."""
-    ups, (down, down_bias) = [_affine(model, name) for name in site.ups], _affine(model, site.down)
+    *ups, (down, down_bias) = (affine(model.get_submodule(n)) for n in (*site.ups, site.down))
     up, up_bias = (torch.cat(parts) for parts in zip(*ups, strict=True))
     dim, (out_dim, hidden) = up.shape[1], down.shape
     size = _expert_size(hidden, num_experts)
@@ -61,7 +63,8 @@ def split(
         mean, energy = _statistics(torch.cat(sample.rows).to(down.device).float(), down.float())
         order = group(F.pad(energy, spare), size, compute)
 
-    experts = FeedForwardExperts(
+    kind = partial(DropoutExperts, dropout=site.dropout) if site.dropout else FeedForwardExperts
+    experts = kind(
         dim, size, count, activation=site.activation, bias=True, out_dim=out_dim, device="meta"
     )
     # A skipped expert contributes its mean output, so one that runs adds only the difference.
@@ -73,8 +76,11 @@ def split(
     mixture = MixtureOfExperts(experts, router)
     layer = ConvertedLayer(mixture, (down_bias + means.float().sum(0)).to(down.dtype), site)
     layer.order = order.tolist()
-    for part in experts, layer.bias:
-        part.requires_grad_(down.requires_grad)
+    up_weights, up_biases = zip(*ups, strict=True)
+    sources = {"up": up_weights, "up_bias": up_biases, "down": [down], "down_bias": [down_bias]}
+    for name, tensors in sources.items():
+        experts.get_parameter(name).requires_grad_(any(t.requires_grad for t in tensors))
+    layer.bias.requires_grad_(down_bias.requires_grad)
     return Split(layer, float(energy.sum(1).median() / (count * out_dim)) ** 0.5)
 
 
@@ -89,13 +95,6 @@ def _statistics(hidden: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
     weights = (3 * sizes.median() / sizes).nan_to_num(1).clamp(1e-12, 1)
     mean = weights @ hidden / weights.sum()
     return mean, (hidden - mean).square_().mul_(gains).mul_(weights[:, None])
-
-
-def _affine(model: nn.Module, name: str) -> tuple[Tensor, Tensor]:
-    module = model.get_submodule(name)
-    weight, bias = matrix(module), getattr(module, "bias", None)
-    assert weight is not None  # Discovery found it.
-    return weight, weight.new_zeros(len(weight)) if bias is None else bias
 
 
 def _expert_size(hidden: int, num_experts: int) -> int:

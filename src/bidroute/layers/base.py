@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bidroute._utils.threads import PerThread
+from bidroute.layers.alignment import Side
+from bidroute.layers.carrier import Carrier
 from bidroute.layers.records import Recorded
 from bidroute.layers.taps import Decision, Taps
 from bidroute.routers import Auction
@@ -35,11 +36,13 @@ class Spending(NamedTuple):
 
 
 class BoundMask(NamedTuple):
-    """Where a layer gets its mask when it is called without one."""
+    """Where a layer gets its mask when it is called without one. All but `read` is saved."""
 
     read: Callable[[torch.Size], Tensor | None]  # given the shape of the items
     argument: str
     depth: int  # how many modules up the mask comes in
+    batch_first: bool | None
+    side: Side
 
 
 class RoutedLayer(Recorded):
@@ -59,7 +62,13 @@ class RoutedLayer(Recorded):
         self.num_experts = num_experts
         self.taps = Taps()
         self.bound_mask: BoundMask | None = None
-        self.stated_mask: PerThread[Tensor | None] = PerThread()  # by `with_mask`
+        self.stated_mask = Carrier()  # by `with_mask`
+
+    def mask_for(self, shape: torch.Size) -> Tensor | None:
+        """The mask that a caller has stated, or else the bound one, for items of this shape."""
+        if stated := self.stated_mask.values:
+            return stated[-1]
+        return None if self.bound_mask is None else self.bound_mask.read(shape)
 
     @property
     def auction(self) -> Auction | None:

@@ -1,4 +1,4 @@
-"""Carries a model's padding mask to layers that its blocks call as `mlp(x)`."""
+"""Brings a model's padding mask to layers that its blocks call as `mlp(x)`."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -8,28 +8,38 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from bidroute._utils.passes import recomputing
-from bidroute._utils.threads import PerThread
+from bidroute._utils.wrapping import positional_names, unwrap_forward, wrap_forward, wrapper_of
+from bidroute.layers.alignment import Side, lined_up, marks_padding, real_tokens
 from bidroute.layers.base import BoundMask, RoutedLayer, routed_layers
+from bidroute.layers.carrier import Carrier
 from bidroute.layers.guard import guard_config
 from bidroute.layers.taps import Decision
 
 R = TypeVar("R")
 
+# The models of transformers whose MLPs get [length, batch, features].
+_LENGTH_FIRST = "fsmt", "xlnet"
 
-def bind_mask(model: nn.Module, argument: str = "attention_mask") -> nn.Module:
+
+def bind_mask(
+    model: nn.Module, argument: str = "attention_mask", *, batch_first: bool | None = None
+) -> nn.Module:
     """Give the mask that `model` is called with to the routed layers in it. Returns `model`.
 
-    The mask is [batch, length], and true or 1 for real tokens. Under cached decoding it is longer
-    than the input, and its last columns count. A model with two masks needs one call for each
-    part, such as `bind_mask(model.decoder, "target_mask")`; the innermost binding counts. The
-    encoders, decoders and towers of a transformers model each get their own mask by themselves.
+    The mask is [batch, length], and true or 1 for real tokens. A layer whose items aren't exactly
+    those tokens runs them all. A model with two masks needs one call for each part, such as
+    `bind_mask(model.decoder, "target_mask")`; the innermost binding counts. The encoders, decoders
+    and towers of a transformers model each get their own mask by themselves.
+
+    It wraps `forward`, since libraries that call it directly bypass hooks. `unbind_mask` undoes it.
 
     Args:
-        model: A module with routed layers in it.
+        model: A module with routed layers in it, whose real tokens never read its padding.
         argument: The name of the mask in the signature of `model.forward`.
+        batch_first: Whether the layers get [batch, length] or [length, batch] tokens. It is known
+            for the models of transformers and torch. Otherwise, where the shapes don't show it,
+            only what is padding either way is skipped.
 
     Examples:
         >>> from bidroute import BiddingRouter, FeedForwardExperts, MixtureOfExperts
@@ -43,10 +53,22 @@ def bind_mask(model: nn.Module, argument: str = "attention_mask") -> nn.Module:
         >>> model(torch.randn(1, 2, 2), attention_mask=torch.tensor([[1, 0]]))[0, 1].tolist()
         [0.0, 0.0]
     """
+    if not isinstance(batch_first, bool | None):
+        raise TypeError(f"batch_first must be True, False or None, got {batch_first!r}")
     with ExitStack() as undo:
-        attach_mask(model, argument, undo)
+        attach_mask(model, argument, undo, batch_first=batch_first)
         undo.pop_all()
     guard_config(model)
+    return model
+
+
+def unbind_mask(model: nn.Module) -> nn.Module:
+    """Remove what `bind_mask` or `convert` bound, so that padding runs. Returns `model`."""
+    for layer in routed_layers(model).values():
+        layer.bound_mask = None
+    for module in model.modules():
+        while isinstance(binding := wrapper_of(module), _Binding):
+            unwrap_forward(module, binding)
     return model
 
 
@@ -62,55 +84,99 @@ def with_mask(
     return function(*args)
 
 
-def attach_mask(model: nn.Module, argument: str, undo: ExitStack, *, guess: bool = False) -> None:
-    """`bind_mask`, until `undo` is closed.
+def attach_mask(
+    model: nn.Module,
+    argument: str,
+    undo: ExitStack,
+    *,
+    guess: bool = False,
+    batch_first: bool | None = None,
+) -> None:
+    """`bind_mask`, until `undo` is closed. `guess` is as in `mask_scopes`."""
+    for (path, own), names in mask_scopes(model, routed_layers(model), argument, guess).items():
+        scope = model.get_submodule(path)
+        # Such a model's layers may count either its source or its target.
+        if own != "attention_mask" or "decoder_input_ids" not in positional_names(scope):
+            bind(scope, own, names, undo, batch_first)
+
+
+def mask_scopes(
+    model: nn.Module, layers: Iterable[str], argument: str, guess: bool
+) -> dict[tuple[str, str], list[str]]:
+    """Map each module that takes a mask, and that mask's name, to the layers' names within it.
 
     With `guess`, `model` need not take the argument, and torch's own layers give their masks too.
     """
-    scopes: dict[str, list[str]] = {}
-    for name in routed_layers(model):
-        scopes.setdefault(_scope(model, name, guess), []).append(name)
-    for path, names in scopes.items():
-        scope = model.get_submodule(path)
-        own = "attention_mask" if path else argument
+    scopes: dict[tuple[str, str], list[str]] = {}
+    for name in layers:
+        path = _scope(model, name, guess)
+        scope, own = model.get_submodule(path), "attention_mask" if path else argument
         if guess and isinstance(scope, nn.TransformerEncoderLayer):
             own = "src_key_padding_mask"
         # The mask of a speech or vision tower, if it has one, doesn't count its items.
-        reads_tokens = getattr(scope, "main_input_name", "input_ids") == "input_ids"
-        if reads_tokens and (not guess or _takes(scope, own)):
-            bind(scope, own, [name.removeprefix(path).lstrip(".") for name in names], undo)
+        if getattr(scope, "main_input_name", "input_ids") != "input_ids":
+            continue
+        parameters = inspect.signature(scope.forward).parameters
+        if own in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
+            scopes.setdefault((path, own), []).append(name.removeprefix(path).lstrip("."))
+        elif not guess:
+            raise ValueError(
+                f"{type(scope).__name__}.forward has no argument {own!r}; it takes "
+                f"{', '.join(parameters)}. Pass the name of its padding mask as argument."
+            )
+    return scopes
 
 
-def bind(scope: nn.Module, argument: str, layers: list[str], undo: ExitStack) -> None:
+def bind(
+    scope: nn.Module,
+    argument: str,
+    layers: list[str],
+    undo: ExitStack,
+    batch_first: bool | None = None,
+    side: Side = "both",
+) -> None:
     """Give `scope`'s mask to the layers of these names, unless they have one from further in."""
-    binding = _Binding(scope, argument)
-    undo.enter_context(scope.register_forward_pre_hook(binding.enter, with_kwargs=True))
-    undo.enter_context(scope.register_forward_hook(binding.leave, always_call=True))
+    batch_first = known_layout(scope, argument) if batch_first is None else batch_first
+    binding = wrapper_of(scope)
+    if not isinstance(binding, _Binding) or binding.settings != (argument, batch_first, side):
+        binding = _Binding(positional_names(scope), argument, batch_first, side)
+        wrap_forward(scope, binding, undo)
     for name in layers:
         layer, depth = scope.get_submodule(name), len(name.split(".")) if name else 0
         assert isinstance(layer, RoutedLayer)
         if layer.bound_mask is None or depth <= layer.bound_mask.depth:
             undo.callback(setattr, layer, "bound_mask", layer.bound_mask)
-            layer.bound_mask = BoundMask(binding, argument, depth)
+            layer.bound_mask = BoundMask(binding.read, argument, depth, batch_first, side)
+
+
+def known_layout(scope: nn.Module, argument: str) -> bool | None:
+    """Whether the tokens in `scope` are batch first, if its kind says so."""
+    if marks_padding(argument):
+        layouts = {m.batch_first for m in scope.modules() if isinstance(m, nn.MultiheadAttention)}
+        return layouts.pop() if len(layouts) == 1 else None
+    source = type(scope).forward.__module__.split(".")
+    return source[2] not in _LENGTH_FIRST if source[:2] == ["transformers", "models"] else None
 
 
 @contextmanager
 def real_positions(model: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
-    """Yield a function that drops an output's padding, as the last layer to route tokens saw it."""
-    last: list[Decision] = []
+    """Yield a function that drops an output's padding, as the last layer with its tokens saw it."""
+    seen: dict[tuple[int, ...], Tensor | None] = {}  # by the shape of the items
 
-    def note(decision: Decision) -> None:
-        if len(decision.shape) == 2:
-            last[:] = [decision]
+    def note(layer: RoutedLayer, decision: Decision) -> None:
+        if not layer.stated_mask.values:
+            seen[tuple(decision.shape)] = decision.real
+        elif layer.bound_mask is not None:  # Its items may have been rearranged.
+            seen[tuple(decision.shape)] = layer.bound_mask.read(torch.Size(decision.shape))
 
     def select(output: Tensor) -> Tensor:
-        if last and last[0].real is not None and output.shape[:2] == tuple(last[0].shape):
-            return output.flatten(0, 1)[last[0].real.to(output.device)]
-        return output
+        shape = output.shape[:2]
+        real = seen.get(shape, seen.get((shape.numel(),))) if output.ndim > 2 else None
+        return output if real is None else output.flatten(0, 1)[real.flatten().to(output.device)]
 
     with ExitStack() as stack:
         for layer in routed_layers(model).values():
-            stack.enter_context(layer.taps.listening(note))
+            stack.enter_context(layer.taps.listening(partial(note, layer)))
         yield select
 
 
@@ -126,66 +192,27 @@ def _scope(model: nn.Module, layer: str, guess: bool) -> str:
     return layer
 
 
-def _takes(scope: nn.Module, argument: str) -> bool:
-    parameters = inspect.signature(scope.forward).parameters
-    return argument in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
-
-
 class _Binding:
-    """Holds the mask of the call that is under way in each thread."""
+    """Goes around a module's `forward`, and holds each call's mask for the layers in it."""
 
-    def __init__(self, scope: nn.Module, argument: str) -> None:
-        parameters = inspect.signature(scope.forward).parameters
-        if not _takes(scope, argument):
-            raise ValueError(
-                f"{type(scope).__name__}.forward has no argument {argument!r}; it takes "
-                f"{', '.join(parameters)}. Pass the name of its padding mask as argument."
-            )
-        positional = [n for n, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        self.argument = argument
-        self.position = positional.index(argument) if argument in positional else None
-        # torch's own masks are true or -inf for padding, and its items may be sequence first.
-        self.inverted = argument.endswith("key_padding_mask")
-        attention = (m for m in scope.modules() if isinstance(m, nn.MultiheadAttention))
-        self.transposed = self.inverted and any(not m.batch_first for m in attention)
-        self.open: PerThread[Tensor | None] = PerThread()
-        self.replayed: Tensor | None = None  # the mask of the pass that backward is in
+    def __init__(
+        self, positional: list[str], argument: str, batch_first: bool | None, side: Side
+    ) -> None:
+        self.positional = positional
+        self.settings = argument, batch_first, side
+        self.carrier = Carrier()
 
-    def enter(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        passed = self.position is not None and self.position < len(args)
-        mask = args[self.position or 0] if passed else kwargs.get(self.argument)
-        # A mask that is already expanded for attention, as for a static cache, isn't ours to read.
-        if not isinstance(mask, Tensor) or mask.ndim > 2:
-            mask = None
-        elif self.inverted:
-            mask = mask.t() == 0 if self.transposed else mask == 0
-        self.open.values.append(mask)
+    def __call__(self, forward: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+        argument, _, side = self.settings
+        real = real_tokens(dict(zip(self.positional, args, strict=False)) | kwargs, argument, side)
+        # With no padding, spare every layer the work. Only on a CPU is it free to look.
+        if real is not None and real.is_cpu and not torch.compiler.is_compiling() and real.all():
+            real = None
+        self.carrier.expect(real)
+        return self.carrier.during(real, partial(forward, *args, **kwargs))
 
-    def leave(self, _: nn.Module, args: tuple[Any, ...], output: object) -> None:
-        mask = self.open.values[-1] if self.open.values else None
-        self.open.values.clear()  # also any that a KeyboardInterrupt left behind
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-            return
-        # Backward takes later passes first, so each pass's outputs can bring its mask back.
-        self.replayed = mask
-        for tensor in tree_leaves(output):
-            if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
-                tensor.register_hook(lambda _: setattr(self, "replayed", mask))
-
-    def __call__(self, shape: torch.Size) -> Tensor | None:
-        masks = self.open.values
-        mask = masks[-1] if masks else self.replayed if recomputing() else None
-        if mask is None or mask.shape == shape:
-            return mask
-        if mask.ndim == 2 and len(shape) == 1:
-            if shape[0] == len(mask):  # whole samples, or one new token of each
-                return mask.ne(0).any(1)
-            if shape[0] % len(mask) == 0 and shape[0] <= mask.numel():  # The tokens are flattened.
-                return mask[:, mask.shape[1] - shape[0] // len(mask) :].flatten()
-        elif mask.ndim == len(shape) == 2 and shape[0] == len(mask) and shape[1] < mask.shape[1]:
-            return mask[:, mask.shape[1] - shape[1] :]
-        raise ValueError(
-            f"The bound {self.argument} has shape {list(mask.shape)}, but a layer got items of "
-            f"shape {list(shape)}; expected [batch, length] for both. Bind only the part of the "
-            "model that this mask describes, or pass mask= to the layer."
-        )
+    def read(self, shape: torch.Size) -> Tensor | None:
+        masks = self.carrier.values
+        if not masks or masks[-1] is None:
+            return None
+        return lined_up(masks[-1], shape, batch_first=self.settings[1])

@@ -219,10 +219,7 @@ class MixtureOfExperts(RoutedLayer):
         items = math.prod(shape)
         samples = x.reshape(items, *x.shape[len(shape) :])
         features = samples if route_on is x else route_on.reshape(items, route_on.shape[-1])
-        if mask is None and self.stated_mask.values:
-            mask = self.stated_mask.values[-1]
-        elif mask is None and self.bound_mask is not None:
-            mask = self.bound_mask.read(shape)
+        mask = self.mask_for(shape) if mask is None else mask
         real = None if mask is None else padding.real_items(mask, shape).to(x.device)
 
         router, auction = self.router, self.auction

@@ -13,12 +13,17 @@ def real_items(mask: Tensor, shape: torch.Size) -> Tensor:
     if not isinstance(mask, Tensor) or mask.shape != shape:
         got = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
         raise ValueError(f"mask must have one entry an item, shape {list(shape)}, got {got}")
+    return as_real(mask).flatten()
+
+
+def as_real(mask: Tensor) -> Tensor:
+    """A user's mask as booleans."""
     if mask.is_floating_point() and not torch.compiler.is_compiling() and (mask < 0).any():
         raise ValueError(
             "mask must be 1 for real items and 0 for padding, got negative entries. For an "
             "additive attention mask, pass mask == 0."
         )
-    return mask.flatten().bool()
+    return mask.bool()
 
 
 def skipping(function: Callable[..., Any], real: Tensor | None, *inputs: Tensor) -> Any:
@@ -27,7 +32,7 @@ def skipping(function: Callable[..., Any], real: Tensor | None, *inputs: Tensor)
         return function(*inputs)
     rows = real.nonzero().squeeze(1)
     return tree_map(
-        lambda y: y.new_zeros(len(real), *y.shape[1:]).index_copy_(0, rows, y),
+        lambda y: y.new_zeros(real.shape[0], *y.shape[1:]).index_copy_(0, rows, y),
         function(*(x.index_select(0, rows) for x in inputs)),
     )
 
