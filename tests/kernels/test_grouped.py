@@ -27,7 +27,7 @@ class Names(TorchDispatchMode):
     ],
 )
 def test_each_product_is_one_grouped_mm_where_that_serves(dim, dtype, tolerance, grouped):
-    experts, x, won, weights = case(40, dim, 8, 5, dtype=dtype, bias=True)
+    experts, x, won, weights = case(90, dim, 8, 5, dtype=dtype, bias=True)
     won[:, 0], won[:, 2], won[:3] = True, False, False
     job, kernel = job_of(experts, x, won, weights), KERNELS["torch"]
     with torch.no_grad(), Names() as names:

@@ -14,6 +14,9 @@ from torch import Tensor
 from bidroute.kernels.activations import ACTIVATIONS
 from bidroute.kernels.job import Gradients, Job, Needs
 
+# BLAS repacks a product's right operand. Up to this many rows an expert, let that be the rows.
+_FEW_ROWS = 8
+
 
 def refusal(job: Job) -> None:
     """It takes every job."""
@@ -76,6 +79,14 @@ class Slots:
 
     def multiply(self, rows: Tensor, stack: Tensor) -> Tensor:
         """Multiply each row by its expert's matrix: [S, in] and [E, in, out] give [S, out]."""
+        few = len(self.loads) // 2 < len(rows) <= _FEW_ROWS * len(self.loads)
+        if (
+            few
+            and rows.is_cpu
+            and rows.dtype == stack.dtype == torch.float32
+            and stack.stride(1) == 1
+        ):
+            return torch.cat([(stack[expert].T @ own.T).T for expert, own in self._by_expert(rows)])
         if self._groupable(rows, stack):
             return F.grouped_mm(rows, stack.to(rows.dtype), offs=self._ends)
         out = rows.new_empty(len(rows), stack.shape[2])

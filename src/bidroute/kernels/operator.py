@@ -3,11 +3,13 @@
 The operator and its backward each take their own arguments first, and then the `Arguments`.
 """
 
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 
 from bidroute._utils.precision import without_autocast
 from bidroute.kernels import dense, gpu, reference
@@ -49,6 +51,8 @@ def feed_forward(job: Job, kernel: str | None = None) -> Tensor:
     x, won, weights, parameters, activation, max_winners = job
     if _transformed():
         return _differentiable(job)
+    x, weights = x.contiguous(), weights.contiguous()
+    job = Job(x, won, weights, parameters, activation, max_winners)
     # What a kernel keeps has a size that depends on the data, so a compiled graph recomputes it.
     # The graph also chooses its kernel as it runs, perhaps on another machine.
     keep = False
@@ -59,9 +63,10 @@ def feed_forward(job: Job, kernel: str | None = None) -> Tensor:
         keep = torch.is_grad_enabled() and any(
             t is not None and t.requires_grad for t in (x, weights, *parameters)
         )
-    tensors = x.contiguous(), weights.contiguous(), *parameters, won
-    flat = *tensors, activation, max_winners, kernel
-    out: Tensor = _overload(torch.ops.bidroute.feed_forward, job, kernel)(keep, *flat)[0]
+        if not keep and _unobserved(job):
+            return _run(job, kernel, keep)[0]
+    operator = _overload(torch.ops.bidroute.feed_forward, job, kernel)
+    out: Tensor = operator(keep, x, weights, *parameters, won, activation, max_winners, kernel)[0]
     return out
 
 
@@ -83,13 +88,23 @@ def _differentiable(job: Job) -> Tensor:
     return reference.feed_forward(job)
 
 
-def _forward(keep: bool, *flat: Any) -> list[Tensor]:
-    arguments = Arguments(*flat)
-    job = arguments.job
+def _unobserved(job: Job) -> bool:
+    """Whether the dispatcher would do nothing but call the kernel, which is quicker without it."""
+    plain = {Tensor, Parameter, NoneType}.issuperset(map(type, (*job[:3], *job.parameters)))
+    watched = torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()
+    return plain and not watched and not job.x.is_meta
+
+
+def _run(job: Job, kernel: str, keep: bool) -> list[Tensor]:
     job.check()
     with without_autocast(job.x):
-        out, kept = KERNELS[choose(job, arguments.kernel)].forward(job, keep)
+        out, kept = KERNELS[kernel].forward(job, keep)
     return [out, *kept]
+
+
+def _forward(keep: bool, *flat: Any) -> list[Tensor]:
+    arguments = Arguments(*flat)
+    return _run(arguments.job, choose(arguments.job, arguments.kernel), keep)
 
 
 def _backward(grad: Tensor, kept: list[Tensor], flags: list[bool], *flat: Any) -> list[Tensor]:

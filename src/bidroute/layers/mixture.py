@@ -234,7 +234,7 @@ class MixtureOfExperts(RoutedLayer):
         else:
             inputs, route = (features,), partial(route, price=price)
         unpadded = padding.blanking if predictable and asynchronous(x) else padding.skipping
-        routing: Routing = unpadded(route, real, *inputs)
+        routing: Routing = unpadded(route, None if _all_real(real) else real, *inputs)
         weights = routing.weights
         if self.taps.wanted(self.training):
             empty = [t.new_empty(0, *t.shape[1:]) for t in (samples, features)]
@@ -331,6 +331,13 @@ def _checked_costs(costs: Sequence[float] | Tensor, num_experts: int) -> tuple[f
     if not isinstance(values, Iterable) or len(values) != num_experts:
         raise ValueError(f"costs must hold {num_experts} numbers, one an expert, got {values!r}")
     return tuple(checks.number(f"costs[{index}]", cost) for index, cost in enumerate(values))
+
+
+def _all_real(real: Tensor | None) -> bool:
+    """Whether a mask is known to hide nothing. With few items, skipping is slow."""
+    if real is None or torch.compiler.is_compiling() or asynchronous(real):
+        return False
+    return bool(real.all())
 
 
 def _run_shared(shared: nn.Module, like: Tensor, samples: Tensor) -> Tensor:

@@ -135,11 +135,14 @@ def _cached(build: Any, function: Any, name: str, signature: Any) -> Any:
 
 
 def _flatten(values: Iterable[Any], numbers: list[int]) -> None:
+    """In a named tuple, any nested ones come first. So one that starts with a number is flat."""
     for value in values:
-        if isinstance(value, tuple):
-            _flatten(value, numbers)
-        else:
+        if type(value) is int:
             numbers.append(value)
+        elif type(value[0]) is int:
+            numbers += value
+        else:
+            _flatten(value, numbers)
 
 
 @intrinsic

@@ -49,10 +49,9 @@ def matrix(tensor: Tensor | None) -> Matrix:
     """View the last two dimensions of `tensor`, which must outlive the view."""
     if tensor is None:
         return ABSENT
-    (height, width), (stride, step) = tensor.shape[-2:], tensor.stride()[-2:]
-    size = tensor.element_size()
-    step = step if width > 1 else 1  # torch leaves the stride of a lone column arbitrary.
-    return Matrix(tensor.data_ptr(), height, width, stride * size, step * size, size)
+    shape, strides, size = tensor.shape, tensor.stride(), tensor.itemsize
+    step = strides[-1] if shape[-1] > 1 else 1  # torch leaves that of a lone column arbitrary.
+    return Matrix(tensor.data_ptr(), shape[-2], shape[-1], strides[-2] * size, step * size, size)
 
 
 def stack(tensor: Tensor) -> Stack:
@@ -212,4 +211,4 @@ def copy(source: Matrix, target: Matrix, add: bool) -> None:
     for row in range(source.height):
         for column in range(0, source.width, LENGTH):
             v = load(source, row, column)
-            store(target, row, column, v + load(target, row, column) if add else v)
+            store_downward(target, row, column, v + load(target, row, column) if add else v)

@@ -27,7 +27,7 @@ from bidroute.kernels.cpu.matrices import (
 from bidroute.kernels.cpu.products import ROWS, WIDTH
 from bidroute.kernels.job import Gradients, Job, Needs
 
-# A wave's hidden units should still be in cache when the next step reads them.
+# A wave's buffers should still be in cache when the next step reads them.
 _WAVE_BYTES_A_THREAD = 4 << 20
 # Less work than this doesn't repay waking a thread.
 _THREAD_FLOPS = 1 << 16
@@ -37,7 +37,7 @@ _SHARES_A_THREAD = 8
 
 def forward(job: Job, keep: bool) -> tuple[Tensor, list[Tensor]]:
     """Return the output, and with `keep`, the up projections [S, U]."""
-    run = _Pass(job, steps.FORWARD_SCRATCH)
+    run = _Pass(job, backward=False)
     out = memory.zeros(run.weights, job.x.shape[0], run.down.shape[1])
     pre = memory.empty(job.x, run.edges[-1], run.up.shape[1]) if keep else None
     for wave, start, stop in run.waves():
@@ -48,7 +48,7 @@ def forward(job: Job, keep: bool) -> tuple[Tensor, list[Tensor]]:
 
 
 def backward(job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradients:
-    run = _Pass(job, steps.BACKWARD_SCRATCH)
+    run = _Pass(job, backward=True)
     crew, hidden, grad = run.crew, run.hidden, grad.to(run.x.dtype)
     grad_pre = memory.empty(run.x, hidden.height, run.up.shape[1])
     pre = kept[0].contiguous() if kept else memory.empty(job.x, *grad_pre.shape)
@@ -94,7 +94,7 @@ def backward(job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradie
 class _Pass:
     """What both passes start with. It keeps alive the tensors whose addresses the steps get."""
 
-    def __init__(self, job: Job, scratch_bytes: int) -> None:
+    def __init__(self, job: Job, backward: bool) -> None:
         x, (up, down, up_bias, down_bias) = job.x, job.parameters
         self.up, self.down = _readable(up), _readable(down)
         self.up_bias = None if up_bias is None else up_bias.contiguous()
@@ -107,12 +107,14 @@ class _Pass:
 
         flops = self.edges[-1] * job.parameters.flops
         threads = min(flops // _THREAD_FLOPS + 1, torch.get_num_threads())
+        scratch_bytes = steps.BACKWARD_SCRATCH if backward else steps.FORWARD_SCRATCH
         self._scratch = x.new_empty(threads * scratch_bytes, dtype=torch.uint8)
         scratch = self._scratch.data_ptr(), scratch_bytes
         self.crew = Crew(threads, threads * _SHARES_A_THREAD if threads > 1 else 1, *scratch)
         self.owners = Crew(threads, threads, *scratch)  # Each has one part of the output.
 
-        room = threads * _WAVE_BYTES_A_THREAD // (units * self.x.element_size())
+        slot_bytes = (units + backward * up.shape[1]) * self.x.itemsize
+        room = threads * _WAVE_BYTES_A_THREAD // slot_bytes
         self._spans = _cut(self.edges, room)
         most = max(self.edges[stop] - self.edges[first] for first, stop in self._spans)
         self._hidden = memory.empty(self.x, most, units)

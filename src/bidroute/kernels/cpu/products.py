@@ -7,6 +7,8 @@ Each tile of the result, `HEIGHT` rows of it, is summed in registers.
 The depth is counted in words of 32 bits: a float32, or where the left operand is bfloat16, a pair.
 """
 
+from typing import NamedTuple
+
 from bidroute.kernels.cpu import vectors
 from bidroute.kernels.cpu.host import LANES, PAIRS, REGISTERS
 from bidroute.kernels.cpu.launch import compiled, inlined, linked
@@ -53,19 +55,19 @@ Row = tuple[Vector, Vector]  # of a tile or a panel
 Operands = tuple[Matrix, Matrix, Matrix, bool, tuple[Address, int]]
 
 
-@linked
-def multiply(
-    a: Matrix, b: Matrix, out: Matrix, add: bool, few: bool, upcoming: Address, scratch: Address
-) -> None:
-    """Write or `add` `a @ b` to `out`. `b` has adjacent rows or adjacent columns.
+class Hints(NamedTuple):
+    """How a product may save time."""
 
-    Args:
-        few: Whether to skip the packing, if `b` allows.
-        upcoming: The address of the next call's `b`, to fetch meanwhile. Or `nowhere()`.
-        scratch: The address of `SCRATCH` bytes.
-    """
+    few: bool  # The expert has too few rows to repay packing.
+    cold: bool  # The left operand is not in cache yet.
+    upcoming: Address  # As many bytes as `b` has will soon be read there. Or `nowhere()`.
+
+
+@linked
+def multiply(a: Matrix, b: Matrix, out: Matrix, add: bool, hints: Hints, scratch: Address) -> None:
+    """Write or `add` `a @ b` to `out`, with `SCRATCH` bytes. `b` has dense rows or columns."""
     check(a.width == b.height and a.height == out.height <= ROWS and b.width == out.width <= WIDTH)
-    few = few and b.step != b.size
+    few = hints.few and b.step != b.size
     # Tiles write whole vectors of float32.
     direct = out.size == FLOAT32 and out.width % LENGTH == 0 and not few
     padded = b.width + -b.width % LENGTH
@@ -78,10 +80,10 @@ def multiply(
             block = rows(b, start, depth)
             panel = dense(scratch, pieces(block.height * a.size, _WORD), WIDTH)
             pack(block, a.size, panel, scratch + _STAGE)
-            ahead = upcoming + start * b.width * b.size
-            size = block.height * b.width * b.size if upcoming else 0
+            ahead = hints.upcoming + start * b.width * b.size
+            size = block.height * b.width * b.size if hints.upcoming else 0
             adding = start > 0 or (add and direct)
-            _tiles(columns(a, start, depth), panel, result, adding, ahead, size)
+            _tiles(columns(a, start, depth), panel, result, adding, hints.cold, ahead, size)
     if not direct:
         copy(columns(result, 0, b.width), out, add)
 
@@ -122,12 +124,14 @@ def _pack_columns(b: Matrix, size: int, panel: Matrix, stage: Address) -> None:
 
 
 @compiled
-def _tiles(a: Matrix, panel: Matrix, out: Matrix, add: bool, ahead: Address, size: int) -> None:
+def _tiles(
+    a: Matrix, panel: Matrix, out: Matrix, add: bool, cold: bool, ahead: Address, size: int
+) -> None:
     """`a @ panel`. Meanwhile it fetches `size` bytes at `ahead`, a line for each word."""
     for row in range(0, a.height, HEIGHT):
         fetched = row // HEIGHT * panel.height * LINE
         fetch = (ahead + fetched, LINE) if fetched < size else (panel.address, 0)
-        if a.picks:  # The processor can't foresee the next tile's rows.
+        if cold:
             for later in range(row + HEIGHT, min(row + 2 * HEIGHT, a.height)):
                 address = at(a, later, 0)
                 for offset in range(0, a.width * a.size, LINE):

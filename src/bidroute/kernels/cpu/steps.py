@@ -26,16 +26,16 @@ from bidroute.kernels.cpu.matrices import (
     store,
     store_downward,
 )
-from bidroute.kernels.cpu.products import DEPTH, FEW, ROWS, WIDTH, multiply
+from bidroute.kernels.cpu.products import FEW, ROWS, WIDTH, Hints, multiply
 from bidroute.kernels.cpu.slots import Run, Wave, blocks_of, run_at, runs_of
 from bidroute.kernels.cpu.vectors import LENGTH, nowhere, read_real, splat
 
-# A weight's gradient is found in blocks of ROWS rows and this many columns.
-_COLUMNS = 512
+# A weight's gradient is found in blocks of ROWS rows and this many columns, this deep at a time.
+_COLUMNS, _DEPTH = 512, 128
 _PITCH = ROWS + 16  # A power of two would crowd a column into few sets of the cache.
 # The bytes that a thread needs. The product's come first.
 FORWARD_SCRATCH = products.SCRATCH + FLOAT32 * ROWS * 2 * WIDTH
-BACKWARD_SCRATCH = products.SCRATCH + FLOAT32 * (ROWS * _COLUMNS + DEPTH * _PITCH)
+BACKWARD_SCRATCH = products.SCRATCH + FLOAT32 * (ROWS * _COLUMNS + _DEPTH * _PITCH)
 
 
 @Step
@@ -178,9 +178,9 @@ def weight_gradient(share: Share, wave: Wave, left: Matrix, right: Matrix, out: 
 @inlined
 def _outer_products(share: Share, left: Matrix, right: Matrix, out: Matrix) -> None:
     """Write `left.T @ right` to `out`."""
-    spare, size, depth = share.scratch + products.SCRATCH, left.size, DEPTH * FLOAT32 // left.size
+    spare, size, depth = share.scratch + products.SCRATCH, left.size, _DEPTH * FLOAT32 // left.size
     round_later = out.size != FLOAT32 and left.height > depth
-    sums = dense(spare + FLOAT32 * DEPTH * _PITCH, out.height, out.width) if round_later else out
+    sums = dense(spare + FLOAT32 * _DEPTH * _PITCH, out.height, out.width) if round_later else out
     for start in range(0, left.height, depth):
         height = min(depth, left.height - start)
         panel = dense(spare, pieces(height * size, FLOAT32), _PITCH)
@@ -191,7 +191,7 @@ def _outer_products(share: Share, left: Matrix, right: Matrix, out: Matrix) -> N
                 columns(rows(right, start, height), column, WIDTH),
                 columns(sums, column, WIDTH),
             )
-            multiply(a, b, target, start > 0, False, nowhere(), share.scratch)
+            multiply(a, b, target, start > 0, Hints(False, False, nowhere()), share.scratch)
     if round_later:
         copy(sums, out, False)
     if left.height == 0:
@@ -213,5 +213,5 @@ def _apply(
         upcoming = following.address + column * b.height * b.size
     else:
         upcoming = at(b if then > column else following, 0, then)
-    few = run.items.length <= FEW
-    multiply(a, columns(b, column, out.width), out, add, few, upcoming, share.scratch)
+    hints = Hints(run.items.length <= FEW, column == 0, upcoming)
+    multiply(a, columns(b, column, out.width), out, add, hints, share.scratch)
