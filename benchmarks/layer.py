@@ -1,10 +1,12 @@
 """Time the whole layer, router included, beside transformers' MoE block and the floor.
 
-python benchmarks/layer.py                    # every shape
+python benchmarks/layer.py                    # the shapes that the kernels were tuned on
+python benchmarks/layer.py --held_out true    # others
 python benchmarks/layer.py --only fine --compiled false
 """
 
 import json
+import re
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +24,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 
 import bidroute
 from bidroute import BiddingRouter, FeedForwardExperts, MixtureOfExperts, TopKRouter
-from bidroute.kernels import use_triton
+from bidroute.kernels import KERNELS, use_triton
 
 
 class Shape(NamedTuple):
@@ -49,6 +51,18 @@ SHAPES = [
     Shape("fine", 256, 128, 64, 4, 16384),
     Shape("coarse", 512, 1024, 8, 2, 2048),
     Shape("coarse", 512, 1024, 8, 2, 2048, skewed=True),
+]
+# The kernels were tuned on the shapes above, and never on these.
+HELD_OUT_SHAPES = [
+    Shape("few", 768, 192, 48, 6, 1),
+    Shape("few", 768, 192, 48, 6, 5),
+    Shape("few", 768, 192, 48, 6, 48),
+    Shape("few", 640, 1536, 6, 2, 12),
+    Shape("fine", 640, 96, 96, 8, 300),
+    Shape("fine", 448, 224, 40, 6, 1500, skewed=True),
+    Shape("fine", 200, 72, 100, 10, 2500),
+    Shape("fine", 320, 160, 80, 4, 3000),
+    Shape("coarse", 640, 1536, 6, 2, 1200),
 ]
 GPU_SHAPES = [
     Shape("few", 2048, 768, 128, 8, 1),
@@ -90,7 +104,7 @@ def rivals(shape: Shape, draw: Callable[[int], Tensor], compiled: bool) -> dict[
     topk = MixtureOfExperts(experts(), TopKRouter(*size, shape.k, scale=1)).to(x)
     bidding = MixtureOfExperts(experts(), BiddingRouter(*size)).to(x)
     bidding.router.weight.data.copy_(topk.router.weight)
-    bidroute.calibrate(bidding, [draw(4096)])
+    bidroute.calibrate(bidding, [draw(1024)])
     bidroute.set_compute(bidding, shape.k / shape.experts)
 
     names = ["eager", "grouped_mm"]
@@ -105,11 +119,6 @@ def rivals(shape: Shape, draw: Callable[[int], Tensor], compiled: bool) -> dict[
     with torch.no_grad():
         check_agreement(topk, peers, x)
     floors = dense_mlps(shape.dim, shape.k * shape.hidden, x)
-    if shape.k / shape.experts == 0.25:
-        peers |= {
-            f"full {i}": m
-            for i, m in enumerate(dense_mlps(shape.dim, 4 * shape.k * shape.hidden, x))
-        }
     return {
         "top-k": topk,
         "bidding": bidding,
@@ -172,15 +181,12 @@ def measure(
 
 def summary(row: dict[str, Any]) -> dict[str, Any]:
     shape, times = row["shape"], row["ms"]
-    best = {
-        kind: ms for kind in ("peer", "compiled", "floor", "full") if (ms := fastest(times, kind))
-    }
+    best = {kind: ms for kind in ("peer", "compiled", "floor") if (ms := fastest(times, kind))}
     line = {"shape": f"{shape[1:6]}{' skewed' * shape.skewed}", "dtype": row["dtype"]}
     line |= {"pass": row["pass"], "top-k": times["top-k"], "bidding": times["bidding"]}
     line |= {kind: best.get(kind, "") for kind in ("peer", "compiled", "floor")}
     line["peer ÷ top-k"] = best["peer"] / times["top-k"]
     line["top-k ÷ floor"] = times["top-k"] / best["floor"] if shape.tokens >= 1024 else ""
-    line["top-k ÷ full"] = times["top-k"] / best["full"] if "full" in best else ""
     if "peak_mb" in row:
         megabytes = *row["peak_mb"].values(), row["gradient_mb"]
         line["MB: ours, peer, gradients"] = ", ".join(f"{mb:.0f}" for mb in megabytes)
@@ -189,6 +195,8 @@ def summary(row: dict[str, Any]) -> dict[str, Any]:
 
 def main(
     only: str = "",
+    held_out: bool = False,
+    numba: bool = True,
     compiled: bool = True,
     seconds: float = 1.5,
     device: str = "cuda" if torch.cuda.is_available() else "cpu",
@@ -198,17 +206,24 @@ def main(
     """Time the layer.
 
     Args:
-        only: Run just the cases whose printed name has this in it, such as fine or bfloat16.
+        only: Run just the cases whose printed name matches this pattern, such as fine or bfloat16.
+        held_out: Whether to take the shapes that the kernels were not tuned on.
+        numba: False runs our layer as it would without the extra `cpu`.
         compiled: Whether to time the peer under torch.compile too, which needs a C++ compiler.
         seconds: The least time to spend on each row.
         triton: Whether to use the Triton kernels, on a GPU.
     """
-    rows, cases = [], product([torch.float32, torch.bfloat16], SHAPES)
+    rows, cases = (
+        [],
+        product([torch.float32, torch.bfloat16], HELD_OUT_SHAPES if held_out else SHAPES),
+    )
+    if not numba:
+        del KERNELS["numba"]
     if torch.device(device).type == "cuda":
         cases = product([torch.bfloat16], GPU_SHAPES)
         use_triton(triton)
     for dtype, shape in cases:
-        if only in f"{shape} {dtype}":
+        if re.search(only, f"{shape} {dtype}"):
             print(shape, dtype, flush=True)
             rows += measure(shape, dtype, torch.device(device), compiled, seconds)
     out.parent.mkdir(parents=True, exist_ok=True)
