@@ -1,5 +1,6 @@
 """Training to a budget with Lightning. Needs the extra `lightning`."""
 
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -27,6 +28,7 @@ class ComputeBudget(Callback):
         self._options = {"target_compute": target_compute, **options}
         self._controller: LagrangianComputeController | None = None
         self._saved: dict[str, Any] = {}
+        self._undo = ExitStack()
 
     @property
     def controller(self) -> LagrangianComputeController:
@@ -40,14 +42,23 @@ class ComputeBudget(Callback):
         if self._saved:
             self._controller.load_state_dict(self._saved)
             self._saved = {}
+        strategy, backward = trainer.strategy, trainer.strategy.backward
 
-    def on_before_backward(
-        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+        # A hook could only add in place, to what under manual optimisation is the user's tensor.
+        def backward_with_penalty(loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            penalty = self.controller.penalty() / trainer.accumulate_grad_batches
+            return backward(loss + penalty, *args, **kwargs)
+
+        vars(strategy)["backward"] = backward_with_penalty
+        self._undo.callback(vars(strategy).pop, "backward", None)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._undo.close()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        # This loss is already divided for accumulation, and scaled for float16.
-        penalty = self.controller.penalty() / trainer.accumulate_grad_batches
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        loss.add_(penalty if scaler is None else scaler.scale(penalty))
+        self._undo.close()
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Any
