@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,13 @@ class FullPrecisionBuffers(nn.Module):
             if after.dtype != before[name].dtype:
                 setattr(self, name, before[name].to(after.device))
         return self
+
+    @override
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for name, buffer in self.named_buffers(recurse=False):
+            if isinstance(saved := state.get(prefix + name), Tensor):
+                state[prefix + name] = saved.to(buffer.dtype)  # for assign=True
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 def autocasts(x: Tensor) -> bool:

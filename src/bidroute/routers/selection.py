@@ -13,6 +13,11 @@ _MIN_BID = 1e-25
 
 def boosted(bids: Tensor, factors: Tensor) -> Tensor:
     """The bids as they count toward winning. Even one that has underflowed can be lifted."""
+    if factors.element_size() < 4:
+        raise TypeError(
+            f"A router's price and balance state must stay float32, and are {factors.dtype}. "
+            "Under FSDP1, leave buffer_dtype out of MixedPrecision. FSDP2 casts no buffers."
+        )
     return bids.detach().clamp(min=_MIN_BID).mul_(factors)
 
 
