@@ -215,3 +215,12 @@ def test_a_mistake_is_named_and_changes_nothing(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake(model, initial)
     assert_same(snapshot(model), before)
+
+
+def test_a_state_dict_holds_the_scale_of_a_fixed_mask(tmp_path):
+    models, x = [], torch.randn(3, 8)
+    for _ in range(2):
+        supermask.save(supermask.learn(nn.Linear(8, 8)), tmp_path / "masks.pt")
+        models.append(supermask.load(nn.Linear(8, 8), tmp_path / "masks.pt"))
+    models[0].load_state_dict(models[1].state_dict())
+    assert torch.equal(models[0](x), models[1](x))

@@ -1,15 +1,33 @@
 import copy
+import functools
 import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from builders import DIM, assert_same, every_layer, make_stack, snapshot, train_step
+import torch.distributed as dist
+from builders import (
+    DIM,
+    Stack,
+    assert_same,
+    every_layer,
+    make_layer,
+    make_stack,
+    snapshot,
+    train_step,
+)
+from torch.distributed import fsdp
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
 
-from bidroute import LagrangianComputeController, bind_mask, track
+from bidroute import (
+    BiddingRouter,
+    FeedForwardExperts,
+    LagrangianComputeController,
+    bind_mask,
+    track,
+)
 
 
 def setup(router, experts):
@@ -45,10 +63,62 @@ def test_an_ema_copy_follows_weights_and_prices(router, experts, use_buffers):
     assert_close(ema.module.state_dict(), model.state_dict())
 
 
-def test_an_average_of_state_dicts_loads():
-    model, state = make_stack(), make_stack().state_dict()
-    model.load_state_dict({name: 0.9 * t + 0.1 * t for name, t in state.items()})
-    assert_close(model.state_dict(), state)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda t: sum([t] * 7) / 7,
+        lambda t: torch.stack([t] * 3).mean(0),
+        lambda t: functools.reduce(lambda ema, _: 0.99 * ema + 0.01 * t, range(300), t),
+    ],
+)
+def test_a_state_dict_survives_averaging_in_any_precision(dtype, mix):
+    state = Stack(make_layer(costs=[1e6, 2e6, 3e6, 4e6])).state_dict()
+    model = Stack(make_layer())
+    model.load_state_dict({name: mix(t.to(dtype)) for name, t in state.items()}, assign=True)
+    assert model.layers[0].costs.tolist() == [1e6, 2e6, 3e6, 4e6]
+    assert model.layers[0].auction.price.dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (lambda: make_layer(BiddingRouter(DIM, 4, max_experts=2)), "max_experts was 4 and is 2"),
+        (lambda: make_layer("dense"), "router.kind"),
+        (
+            lambda: make_layer(
+                experts=FeedForwardExperts(DIM, 8, 4, activation="geglu", bias=True)
+            ),
+            "activation",
+        ),
+    ],
+)
+def test_a_layer_with_other_settings_refuses_a_state(other, message):
+    layer = other()
+    before = snapshot(layer)
+    with pytest.raises(ValueError, match=message):
+        layer.load_state_dict(make_layer().state_dict(), strict=False)
+    assert_same(snapshot(layer), before)
+
+
+@pytest.mark.own_device
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("router", ["bidding", "topk"])
+def test_fsdp1_may_cast_parameters_but_not_buffers(router):
+    def run(**dtypes):
+        precision = fsdp.MixedPrecision(torch.bfloat16, **dtypes)
+        model = fsdp.FullyShardedDataParallel(
+            make_stack(router), mixed_precision=precision, device_id=torch.device("cpu")
+        )
+        return model(torch.randn(9, DIM))
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert run().dtype == torch.bfloat16
+        with pytest.raises(TypeError, match="buffer_dtype"):
+            run(buffer_dtype=torch.bfloat16)
+    finally:
+        dist.destroy_process_group()
 
 
 @every_layer

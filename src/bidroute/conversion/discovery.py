@@ -46,7 +46,7 @@ def affine(module: nn.Module) -> tuple[Tensor, Tensor]:
     assert weight is not None  # Discovery found it.
     if isinstance(bias, Tensor):
         return weight, bias
-    return weight, weight.new_zeros(len(weight), requires_grad=weight.requires_grad)
+    return weight, weight.new_zeros(len(weight))
 
 
 def discover(model: nn.Module, run: Callable[[], object]) -> list[Site]:

@@ -9,12 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from bidroute._utils.rebuilding import find
-from bidroute.conversion.discovery import Site
+from bidroute.conversion.discovery import Site, matrix
 from bidroute.conversion.surgery import ConvertedLayer, absolute, install, replace, unfuse
-from bidroute.layers import records
-from bidroute.layers.guard import guard_config
+from bidroute.experts import FeedForwardExperts
+from bidroute.experts.dropout import DropoutExperts
+from bidroute.layers import RoutedLayer, records
 from bidroute.layers.masks import bind
 from bidroute.layers.mixture import MixtureOfExperts
+from bidroute.pricing.fingerprint import outgrown, stamp
+from bidroute.routers import Auction
 
 
 def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
@@ -33,28 +36,37 @@ def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
     """
     with ExitStack() as undo:
         rebuild(model, state_dict, undo)
-        state = upgraded(model, state_dict)
-        ours = {name: list(t.shape) for name, t in model.state_dict().items()}
-        saved = {name: list(t.shape) for name, t in state.items()}
-        if odd := sorted(n for n in ours.keys() | saved.keys() if ours.get(n) != saved.get(n)):
-            shown = (f"{n} ({ours.get(n)} in the model, {saved.get(n)} saved)" for n in odd[:3])
-            raise ValueError(
-                f"The state_dict differs from this model in {len(odd)} entries, such as "
-                f"{'; '.join(shown)}. Build the model as the original was built."
-            )
-        model.load_state_dict(state)
+        load(model, state_dict)
         undo.pop_all()
-    guard_config(model)
     return model
+
+
+def load(model: nn.Module, state_dict: Mapping[str, Tensor]) -> None:
+    """Load all of `state_dict` into a `model` that has its routed layers, or else none of it."""
+    model.load_state_dict(fitted(model, state_dict))
+    # Format 1 noted no fingerprint, so its dial counts as found for the weights beside it.
+    if dial_holds(model) and not any(each.fingerprint.any() for each in auctions(model).values()):
+        stamp(model)
+
+
+def fitted(model: nn.Module, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`state_dict` in today's format. Raises unless it has just the entries of `model`."""
+    state = records.upgraded(model, state_dict)
+    ours = {name: list(t.shape) for name, t in model.state_dict().items()}
+    saved = {name: list(t.shape) for name, t in state.items()}
+    if odd := sorted(n for n in ours.keys() | saved.keys() if ours.get(n) != saved.get(n)):
+        shown = (f"{n} ({ours.get(n)} in the model, {saved.get(n)} saved)" for n in odd[:3])
+        raise ValueError(
+            f"The state_dict differs from this model in {len(odd)} entries, such as "
+            f"{'; '.join(shown)}. Build the model as the original was built (for from_pretrained, "
+            "in prepare=)."
+        )
+    return state
 
 
 def rebuild(model: nn.Module, state_dict: Mapping[str, Tensor], undo: ExitStack) -> None:
     """Install the layers that `state_dict` has records of and `model` lacks, not yet loaded."""
-    found = {
-        key.rpartition(".")[0]: records.read(tensor)
-        for key, tensor in state_dict.items()
-        if key.rpartition(".")[2] == records.KEY
-    }
+    found = records.read_all(state_dict)
     if not found:
         raise ValueError("This state_dict has no routed layers. Load it with load_state_dict.")
     unfuse(model, undo)
@@ -65,13 +77,10 @@ def rebuild(model: nn.Module, state_dict: Mapping[str, Tensor], undo: ExitStack)
         record, old = found[name], _submodule(model, name)
         if isinstance(old, ConvertedLayer | MixtureOfExperts):
             continue
-        like = next(old.parameters(), next(model.parameters()))
         if "ups" in record:
-            site = Site(tuple(absolute(up, name) for up in record["ups"]), name, "")
-            record = found[f"{name}.mixture"]
-            bias = like.new_zeros(record["experts"]["out_dim"])
-            install(model, site, ConvertedLayer(_mixture(name, record, like), bias, site), undo)
+            install_converted(model, name, found, undo)
         else:
+            like = next(old.parameters(), next(model.parameters()))
             replace(model, name, _mixture(name, record, like), undo)
     for name, record in added.items():
         parent, _, child = name.rpartition(".")
@@ -80,13 +89,42 @@ def rebuild(model: nn.Module, state_dict: Mapping[str, Tensor], undo: ExitStack)
     _bind_masks(model, found, undo)
 
 
-def upgraded(model: nn.Module, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """`state_dict` in today's format, for a `model` that has its routed layers."""
-    state = dict(state_dict)
-    for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, records.Recorded):
-            module.upgrade(state, f"{name}." if name else "")
-    return state
+def install_converted(
+    model: nn.Module, name: str, found: Mapping[str, dict[str, Any]], undo: ExitStack
+) -> ConvertedLayer:
+    """Install the converted layer that the records `found` have at `name`, not yet loaded."""
+    site = Site(tuple(absolute(up, name) for up in found[name]["ups"]), name, "")
+    *_, down = weights = [matrix(_submodule(model, each)) for each in (*site.ups, name)]
+    if down is None or any(weight is None for weight in weights):
+        raise ValueError(
+            f"The converted layer {name!r} stands for plain linear layers, and this model has "
+            "others there. Restore it before you quantise the model or add adapters."
+        )
+    mixture = _mixture(name, found[f"{name}.mixture"], down)
+    layer = ConvertedLayer(mixture, down.new_zeros(len(down)), site)
+    install(model, site, layer, undo)
+    return layer
+
+
+def auctions(model: nn.Module) -> dict[str, Auction]:
+    """The auctions in `model`, by their layers' names."""
+    layers = ((name, m) for name, m in model.named_modules() if isinstance(m, RoutedLayer))
+    return {name: layer.auction for name, layer in layers if layer.auction is not None}
+
+
+def dial_holds(model: nn.Module) -> bool:
+    """Whether `model` has a dial that was found for its weights, and for no others around it."""
+    found = auctions(model)
+    return (
+        bool(found)
+        and all(
+            not each.price.is_meta
+            and each.calibrated > 0
+            and each.fingerprint_depth <= name.count(".") + bool(name)
+            for name, each in found.items()
+        )
+        and not outgrown(model)
+    )
 
 
 def _bind_masks(model: nn.Module, found: dict[str, dict[str, Any]], undo: ExitStack) -> None:
@@ -120,7 +158,10 @@ def _mixture(name: str, record: dict[str, Any], like: Tensor) -> MixtureOfExpert
 
     def build(part: str) -> Any:
         options = {key: value for key, value in record[part].items() if key != "kind"}
-        return kinds[part](**options, device=like.device, dtype=like.dtype)  # type: ignore[misc]
+        kind: Any = kinds[part]
+        if kind in (FeedForwardExperts, DropoutExperts):  # Drawing their weights can take minutes.
+            return kind(**options, device="meta", dtype=like.dtype).to_empty(device=like.device)
+        return kind(**options, device=like.device, dtype=like.dtype)
 
     with torch.random.fork_rng([]):
         return MixtureOfExperts(build("experts"), build("router"), costs=record.get("costs"))

@@ -76,11 +76,6 @@ def split(
     mixture = MixtureOfExperts(experts, router)
     layer = ConvertedLayer(mixture, (down_bias + means.float().sum(0)).to(down.dtype), site)
     layer.order = order.tolist()
-    up_weights, up_biases = zip(*ups, strict=True)
-    sources = {"up": up_weights, "up_bias": up_biases, "down": [down], "down_bias": [down_bias]}
-    for name, tensors in sources.items():
-        experts.get_parameter(name).requires_grad_(any(t.requires_grad for t in tensors))
-    layer.bias.requires_grad_(down_bias.requires_grad)
     return Split(layer, float(energy.sum(1).median() / (count * out_dim)) ** 0.5)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from bidroute._utils.precision import autocasts
 from bidroute._utils.threads import PerThread
-from bidroute.conversion.discovery import Site
+from bidroute.conversion.discovery import Site, affine
 from bidroute.conversion.twin import Twin
 from bidroute.layers.mixture import MixtureOfExperts
 from bidroute.layers.records import Recorded
@@ -80,7 +80,18 @@ class ConvertedLayer(Recorded):
 
 def install(model: nn.Module, site: Site, layer: ConvertedLayer, undo: ExitStack) -> None:
     """Put `layer` at `site`. Closing `undo` takes it out again."""
-    layer.twin = Twin.of([model.get_submodule(name) for name in (*site.ups, site.down)])
+    linears = [model.get_submodule(name) for name in (*site.ups, site.down)]
+    layer.twin = Twin.of(linears)
+    weights, biases = zip(*map(affine, linears), strict=True)
+    sources = {
+        "up": weights[:-1],
+        "up_bias": biases[:-1],
+        "down": weights[-1:],
+        "down_bias": biases[-1:],
+    }
+    for name, own in layer.mixture.experts.named_parameters():
+        own.requires_grad_(any(source.requires_grad for source in sources[name]))
+    layer.bias.requires_grad_(biases[-1].requires_grad)
     for name in layer.twin.lacks:  # So that the model can still be saved in its stock form.
         layer.get_parameter(name).requires_grad_(False)
     for name in site.ups:

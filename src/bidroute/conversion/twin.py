@@ -38,7 +38,7 @@ class Twin(NamedTuple):
             assert isinstance(linear.weight, Tensor)
             transposed = not isinstance(linear, nn.Linear)
             rows, columns = linear.weight.shape[:: -1 if transposed else 1]
-            biased = getattr(linear, "bias", None) is not None
+            biased = isinstance(getattr(linear, "bias", None), Tensor)
             projections.append(Projection(rows, transposed, biased))
         return cls(tuple(projections[:-1]), projections[-1], hidden=columns)
 
@@ -107,7 +107,8 @@ def stack(up: Tensor, up_bias: Tensor, down: Tensor, order: Tensor, size: int) -
 
 def regroup(units: Tensor, order: Tensor, size: int) -> Tensor:
     """From [..., hidden] to [..., experts, size]. Units of zeros fill the spare places."""
-    return F.pad(units, (0, len(order) - units.shape[-1]))[..., order].unflatten(-1, (-1, size))
+    padded = F.pad(units, (0, len(order) - units.shape[-1]))
+    return rearrange(padded[..., order], "... (e h) -> ... e h", h=size)
 
 
 def any_order(down: Tensor) -> list[int]:

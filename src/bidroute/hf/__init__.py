@@ -10,9 +10,8 @@ if find_spec("transformers") is None:
         "bidroute.hf needs transformers. Install bidroute with its extra, [hf]."
     )
 
-from bidroute.hf.loading import from_pretrained
+from bidroute.hf.loading import from_pretrained, restore
 from bidroute.hf.moe import swap_experts
 from bidroute.hf.trainer import add_controller
-from bidroute.layers.guard import guard_config
 
-__all__ = ["add_controller", "from_pretrained", "guard_config", "swap_experts"]
+__all__ = ["add_controller", "from_pretrained", "restore", "swap_experts"]

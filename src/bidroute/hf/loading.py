@@ -1,25 +1,28 @@
 """Loads what `save_pretrained` wrote for a model with routed layers."""
 
-import json
-from collections.abc import Callable
-from contextlib import ExitStack
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import transformers
-from safetensors import safe_open
-from torch import Tensor
-from transformers import AutoConfig, PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import cached_file
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from bidroute.conversion.restoring import rebuild, upgraded
-from bidroute.layers.guard import guard_config
-from bidroute.layers.records import Recorded
+from bidroute.conversion import restoring
+from bidroute.conversion.stock import EXPERTS, experts_state, linear_names, prefixed, under
+from bidroute.conversion.surgery import ConvertedLayer
+from bidroute.hf.checkpoint import HUB_OPTIONS, ROUTING_NAME, Checkpoint
+from bidroute.hf.matching import transformers_model
+from bidroute.hf.offloading import execution_device, offload
+from bidroute.hf.routing import add_routing
+from bidroute.layers import MixtureOfExperts, records
+from bidroute.supermask.masking import MASKED
 
-_HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+T = TypeVar("T")
+_REPLACING = ConvertedLayer, MixtureOfExperts
 
 
 def from_pretrained(
@@ -33,56 +36,148 @@ def from_pretrained(
     Args:
         name_or_path: A folder that `save_pretrained` wrote, or a hub id.
         prepare: Called on the stock model, to put in layers that have modules of your own.
-        options: For transformers' `from_pretrained`, such as `dtype`.
+        options: For transformers' `from_pretrained`, such as `dtype`, `variant` or `device_map`.
     """
-    hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
-    config, unused = AutoConfig.from_pretrained(name_or_path, return_unused_kwargs=True, **options)
-    passed_on = {*unused, *hub, "dtype"}
-    options = {name: value for name, value in options.items() if name in passed_on}
-    config._experts_implementation = None
-    name = (config.architectures or [""])[0]
+    checkpoint = Checkpoint(name_or_path, options)
+    config, _ = PreTrainedConfig.get_config_dict(name_or_path, **checkpoint.hub)
+    name = (config.get("architectures") or [""])[0]
     if not hasattr(transformers, name):
         raise ValueError(
-            f"{name_or_path} holds a {name!r}, which is no class of transformers. Build that "
-            "model yourself, and call bidroute.restore on it."
+            f"{name_or_path} holds a {name!r}, which is no class of transformers. Build or load "
+            "that model yourself, and call bidroute.hf.restore on it."
         )
-
-    with ExitStack() as stack:
-        # transformers would report the weights that the next step loads. We check them below.
-        stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
-        transformers.logging.set_verbosity_error()
-        model: PreTrainedModel
-        model, info = getattr(transformers, name).from_pretrained(
-            name_or_path, config=config, output_loading_info=True, use_safetensors=True, **options
-        )
+    model, loaded, unexpected = _load_stock(getattr(transformers, name), checkpoint, options)
+    routing, complete = (
+        checkpoint.routing,
+        not unexpected and len(loaded) == len(model.state_dict()),
+    )
     if prepare is not None:
         prepare(model)
-    saved = _read(model, name_or_path, hub)
-    rebuild(model, saved, ExitStack())
-    saved = upgraded(model, saved)
-    routed = tuple(f"{n}." for n, m in model.named_modules() if isinstance(m, Recorded))
-    needed = {k for k in model.state_dict() if k.startswith(routed) or k in info["missing_keys"]}
-    if missing := sorted(needed - saved.keys()):
-        raise ValueError(f"{name_or_path} lacks {len(missing)} weights, such as {missing[:3]}")
-    model.load_state_dict({key: saved[key] for key in needed}, strict=False)
-    guard_config(model)
+    if routing is None or prepare is not None or not complete:
+        _load_whole(model, checkpoint, loaded)
+    elif records.read_all(routing.state):  # Else it has only masks, which the weights hold too.
+        del loaded  # So that each linear layer is freed as it is replaced.
+        add_routing(model, routing, undo=None)
     return model.eval()  # type: ignore[no-any-return]
 
 
-def _read(model: PreTrainedModel, source: str | Path, hub: dict[str, Any]) -> dict[str, Tensor]:
-    """The saved tensors, under the names that they have in `model`."""
-    index = cached_file(
-        source, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False, **hub
-    )
-    files = (
-        set(json.loads(Path(index).read_bytes())["weight_map"].values())
-        if index
-        else {SAFE_WEIGHTS_NAME}
-    )
-    renamings = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
-    tensors = {}
-    for file in files:
-        with safe_open(cached_file(source, file, **hub), "pt") as shard:
-            for key in shard.keys():  # noqa: SIM118 (it is no dict)
-                tensors[rename_source_key(key, renamings, [])[0]] = shard.get_tensor(key)
-    return tensors
+def restore(loaded: T, name_or_path: str | Path, **options: Any) -> T:
+    """Add the routing that `save_pretrained` wrote to what a stock loader made of the same folder.
+
+    It works in place and returns `loaded`. After an error the model is as it was.
+
+    Args:
+        loaded: A transformers model, or what holds one: a `SentenceTransformer`, a pipeline or any
+            module. It may have another head than the saved model, or be one of its towers. If
+            either has layers that were put in by hand, it gets all the saved weights.
+        name_or_path: The folder, or a hub id.
+        options: What says where the files are, such as `variant`, `revision` or `subfolder`.
+    """
+    if unknown := sorted(options.keys() - {"variant", *HUB_OPTIONS}):
+        raise TypeError(f"restore takes no {unknown}. Pass them to the loader of the model.")
+    model, checkpoint = transformers_model(loaded), Checkpoint(name_or_path, options)
+    if checkpoint.routing and not any(isinstance(m, records.Recorded) for m in model.modules()):
+        with ExitStack() as undo:
+            add_routing(model, checkpoint.routing, undo)
+            undo.pop_all()
+    else:
+        _load_whole(model, checkpoint)
+    return loaded
+
+
+def whole_state(
+    model: PreTrainedModel,
+    checkpoint: Checkpoint,
+    undo: ExitStack | None = None,
+    loaded: list[Tensor] | None = None,
+) -> dict[str, Tensor]:
+    """The `state_dict` that the saved model had.
+
+    Args:
+        model: A model like the saved one.
+        checkpoint: Its files.
+        undo: If given, `model` first gets the routed layers that it lacks.
+        loaded: The tensors of `model` that transformers has loaded from these files, if it has.
+    """
+    state, complete = checkpoint.weights(model)
+    if not complete and loaded is None:
+        dtypes = (p.dtype for p in model.parameters() if p.is_floating_point())
+        options = {"variant": checkpoint.variant, "dtype": max(dtypes, key=lambda d: d.itemsize)}
+        stock, tensors, _ = _load_stock(type(model), checkpoint, checkpoint.hub | options)
+        state |= _entries(stock, tensors)
+    routing = checkpoint.routing.state if checkpoint.routing else {}
+    if not routing and not records.read_all(state):
+        raise ValueError(
+            f"{checkpoint.source} has no routed layers, and no {ROUTING_NAME}. Copy the whole "
+            "folder that save_pretrained wrote, or use a stock model and its loader."
+        )
+    if undo is not None and records.read_all(state | routing):
+        restoring.rebuild(model, state | routing, undo)
+
+    own = model.state_dict(keep_vars=True)
+    for name, record in records.read_all(routing).items():
+        if "ups" in record and f"{name}.{records.KEY}" in own:
+            layer, names = model.get_submodule(name), linear_names(name, record["ups"])
+            assert isinstance(layer, ConvertedLayer)
+            linears = [{k: state.pop(f"{n}.{k}") for k in under(state, f"{n}.")} for n in names]
+            experts = experts_state(layer, under(routing, f"{name}."), linears)
+            state |= prefixed(f"{name}.{EXPERTS}", experts)
+    for key in routing:
+        if MASKED in key:
+            state.pop(f"{key.partition(MASKED)[0]}weight", None)
+    state |= routing | _entries(model, loaded or [])
+    # transformers saves one of the names of a tied weight, and nothing that the model computes.
+    saved = {id(tensor): state[key] for key, tensor in own.items() if key in state}
+    saved |= {id(own[key]): own[key] for key in model._keys_to_ignore_on_save or () if key in own}
+    return {key: saved[id(tensor)] for key, tensor in own.items() if id(tensor) in saved} | state
+
+
+def _load_whole(
+    model: PreTrainedModel, checkpoint: Checkpoint, loaded: list[Tensor] | None = None
+) -> None:
+    device = execution_device(model)
+    if device is not None and loaded is None:
+        raise ValueError(
+            f"This {type(model).__name__} is offloaded, so its weights cannot be replaced. Load it "
+            "with bidroute.hf.from_pretrained, which takes a device_map."
+        )
+    with ExitStack() as undo:
+        state = whole_state(model, checkpoint, undo, loaded)
+        for name, layer in model.named_modules():
+            if device is not None and isinstance(layer, _REPLACING) and layer.device.type == "meta":
+                prefix = f"{name}.{EXPERTS if isinstance(layer, ConvertedLayer) else 'experts.'}"
+                offload(layer, device, partial(dict, under(state, prefix)))
+                state |= {key: t.to("meta") for key, t in state.items() if key.startswith(prefix)}
+        restoring.load(model, state)
+        undo.pop_all()
+
+
+def _load_stock(
+    kind: Any, checkpoint: Checkpoint, options: dict[str, Any]
+) -> tuple[PreTrainedModel, list[Tensor], set[str]]:
+    """Return the stock model, its tensors that are from the files, and the keys left over."""
+    fixed = {"output_loading_info": True, "use_safetensors": True}
+    with _quiet(checkpoint.routing is None):
+        # Naming an implementation lifts the guard.
+        options = {"experts_implementation": None} | options | fixed
+        model, info = kind.from_pretrained(checkpoint.source, **options)
+    absent = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
+    loaded = [t for key, t in model.state_dict(keep_vars=True).items() if key not in absent]
+    return model, loaded, set(info["unexpected_keys"])
+
+
+def _entries(model: nn.Module, tensors: list[Tensor]) -> dict[str, Tensor]:
+    """Those entries of the `state_dict` of `model` that are among `tensors`."""
+    wanted = set(map(id, tensors))
+    return {key: t for key, t in model.state_dict(keep_vars=True).items() if id(t) in wanted}
+
+
+@contextmanager
+def _quiet(quiet: bool) -> Iterator[None]:
+    """Keep transformers from reporting weights that we load and check next."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(logging.ERROR if quiet else verbosity)
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

@@ -13,7 +13,6 @@ from bidroute._utils.wrapping import positional_names, unwrap_forward, wrap_forw
 from bidroute.layers.alignment import Side, lined_up, marks_padding, real_tokens
 from bidroute.layers.base import BoundMask, RoutedLayer, routed_layers
 from bidroute.layers.carrier import Carrier
-from bidroute.layers.guard import guard_config
 from bidroute.layers.taps import Decision
 
 R = TypeVar("R")
@@ -58,7 +57,6 @@ def bind_mask(
     with ExitStack() as undo:
         attach_mask(model, argument, undo, batch_first=batch_first)
         undo.pop_all()
-    guard_config(model)
     return model
 
 

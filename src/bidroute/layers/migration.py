@@ -24,7 +24,8 @@ def mixture_from_format_1(
     if f"{prefix}router.price" not in state:
         raise ValueError(
             "This checkpoint is in format 1, and its prices were left out because they have other "
-            "names now. Load it whole. For torch.distributed.checkpoint, see CHANGELOG.md."
+            "names now. Load it whole. A folder of torch.distributed.checkpoint needs "
+            "dcp_to_torch_save first, as CHANGELOG.md shows."
         )
     state.pop(f"{prefix}router.costs", None)
     price = state[f"{prefix}router.price"]

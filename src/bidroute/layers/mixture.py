@@ -51,6 +51,8 @@ class MixtureOfExperts(RoutedLayer):
         torch.Size([2, 10, 64])
     """
 
+    settings = ("experts", "router")
+
     def __init__(
         self,
         experts: Experts | Iterable[nn.Module],
@@ -92,14 +94,20 @@ class MixtureOfExperts(RoutedLayer):
                 self.meter.given = None
             self.meter.experts = value
         elif name == "router":
-            self._check_count("The router was built for", getattr(value, "num_experts", None))
-            if isinstance(auction := getattr(value, "auction", None), Auction):
+            router = _unwrapped(value)
+            self._check_count("The router was built for", getattr(router, "num_experts", None))
+            if isinstance(auction := getattr(router, "auction", None), Auction):
                 auction.meter = self.meter
         super().__setattr__(name, value)
 
     @property
+    def inner_router(self) -> nn.Module:
+        """The router that decides, inside whatever PEFT has wrapped it in to train it."""
+        return _unwrapped(self.router)
+
+    @property
     def auction(self) -> Auction | None:
-        auction = getattr(self.router, "auction", None)
+        auction = getattr(self.inner_router, "auction", None)
         return auction if isinstance(auction, Auction) else None
 
     @property
@@ -110,7 +118,7 @@ class MixtureOfExperts(RoutedLayer):
     @property
     def reach(self) -> tuple[float, float]:
         own, full = self.meter.costs()
-        fewest, most = getattr(self.router, "winners", (0, self.num_experts))
+        fewest, most = getattr(self.inner_router, "winners", (0, self.num_experts))
         scale = sum(self.usual_costs) / (sum(full) or 1)
         return scale * sum(sorted(own)[:fewest]), scale * sum(sorted(full)[-most:])
 
@@ -120,11 +128,11 @@ class MixtureOfExperts(RoutedLayer):
 
     @property
     def balanced(self) -> bool:
-        return bool(getattr(self.router, "balanced", True))
+        return bool(getattr(self.inner_router, "balanced", True))
 
     def revive(self, shares: Tensor) -> None:
-        if isinstance(self.router, Router) and hasattr(self.router, "boost"):
-            revive(self.router.boost, shares)  # type: ignore[arg-type]
+        if isinstance(router := self.inner_router, Router) and hasattr(router, "boost"):
+            revive(router.boost, shares)  # type: ignore[arg-type]
 
     def bill(self, decision: Decision) -> Bill:
         meter, won, (samples, features) = self.meter, decision.routing.won.cpu(), decision.details
@@ -132,7 +140,7 @@ class MixtureOfExperts(RoutedLayer):
         own, full = meter.costs(item)
         # A pool takes the items with all the dimensions that count them.
         pooled = item._replace(shape=(1,) * (len(decision.shape) - 1) + item.shape)
-        router = getattr(self.router, "flops", None)
+        router = getattr(self.inner_router, "flops", None)
         if router is None:
             router = meter.flops("router", self.router, Item.of(features))
         counted = (won.new_ones(len(won)) if real is None else real.cpu()).double()
@@ -164,7 +172,7 @@ class MixtureOfExperts(RoutedLayer):
     def record(self) -> dict[str, Any]:
         return {
             "experts": describe(self.meter.inner),
-            "router": describe(self.router),
+            "router": describe(self.inner_router),
             "custom": self.shared is not None or self.pool is not None,
             "mask": None if self.bound_mask is None else self.bound_mask[1:],
             "costs": self.meter.given,
@@ -310,6 +318,16 @@ def _usual_item(
     return Item.of(example.reshape(-1, *example.shape[item_dims:])), example.shape[
         1
     ] if tokens else 1
+
+
+def _unwrapped(router: Any) -> nn.Module:
+    """PEFT wraps a module whose weight it adapts, and copies one that it trains in full."""
+    parts = getattr(router, "_modules", {})
+    if "modules_to_save" in parts:
+        names = [] if router.disable_adapters else router.active_adapters
+        copies = (router.modules_to_save[name] for name in names if name in router.modules_to_save)
+        router = next(copies, router.original_module)
+    return _unwrapped(router.base_layer) if "base_layer" in parts else router
 
 
 def _as_experts(experts: object) -> Experts:

@@ -1,4 +1,4 @@
-"""Small JSON records that travel in a `state_dict`, as byte tensors that any format can hold.
+"""Small JSON records that travel in a `state_dict`, as tensors that any format can hold.
 
 A record lets `restore` build its layer again in a stock model. Layers get there in three ways:
 
@@ -6,9 +6,13 @@ A record lets `restore` build its layer again in a stock model. Layers get there
 - A `MixtureOfExperts` that was put in by hand has no stock form, so its checkpoint is guarded.
 - An `Added` layer is only a new child module, and leaves the stock weights as they are. Every entry
   under its own name is routing. Its class puts it back: see `Added.install`.
+
+Each byte of JSON is two floats from 0 to 15. So a record survives what people do to all entries of
+a `state_dict`: sums, means and moving averages, also in 16 bits.
 """
 
 import json
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
@@ -16,7 +20,8 @@ import torch
 from torch import Tensor, nn
 
 from bidroute._utils.precision import FullPrecisionBuffers
-from bidroute.layers.guard import guard_saving
+from bidroute._utils.rebuilding import find
+from bidroute.layers import patches
 
 FORMAT = 2
 KEY = "bidroute"
@@ -35,8 +40,13 @@ class Recorded(FullPrecisionBuffers):
 
     def __init__(self, extra_bytes: int = 0) -> None:
         super().__init__()
-        self.register_buffer(KEY, torch.zeros(_BYTES + extra_bytes, dtype=torch.uint8))
-        guard_saving(Recorded)
+        # It only keeps the place, since loaders look up each entry of a state_dict in its module.
+        self.register_buffer(KEY, torch.zeros(_BYTES + extra_bytes, 2, dtype=torch.uint8))
+        patches.apply(Recorded)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        patches.apply(Recorded)
 
     @property
     def device(self) -> torch.device:
@@ -58,14 +68,22 @@ class Recorded(FullPrecisionBuffers):
         """Take over what a saved record holds."""
 
     def upgrade(self, state: dict[str, Any], prefix: str) -> None:
-        """Bring this module's entries of a `state_dict` to today's format, in place."""
-        if (saved := state.get(prefix + KEY)) is not None:
-            record = read(saved)
-            if record["format"] < FORMAT:
-                self.migrate(record, state, prefix)
-            state[prefix + KEY] = self._encode(record, saved.device)
+        """Check this module's entries of a `state_dict`, and bring them to today's format."""
+        if (saved := state.get(prefix + KEY)) is None or saved.is_meta:
+            return
+        record, ours = read(saved), json.loads(json.dumps(self.record()))
+        odd = [each for n in self.settings for each in _differences(n, record.get(n), ours[n])]
+        if odd:
+            raise ValueError(
+                f"{prefix[:-1] or type(self).__name__} was saved with other settings: "
+                f"{'; '.join(odd)}. Build it as it was saved, or let bidroute.restore build it."
+            )
+        if record["format"] < FORMAT:
+            self.migrate(record, state, prefix)
+        state[prefix + KEY] = self.encode(record).to(saved.device)
 
-    def _encode(self, record: dict[str, Any], device: torch.device) -> Tensor:
+    def encode(self, record: dict[str, Any]) -> Tensor:
+        """A `record` of this module as an entry of a `state_dict`, on the CPU."""
         text = json.dumps({**record, "kind": type(self).__name__, "format": FORMAT}).encode()
         size = len(self.get_buffer(KEY))
         if len(text) > size:
@@ -73,18 +91,21 @@ class Recorded(FullPrecisionBuffers):
                 f"The options of a routed layer take {len(text)} bytes as JSON, and can take "
                 f"{size}. Keep large settings in buffers."
             )
-        return torch.tensor(list(text.ljust(size)), dtype=torch.uint8, device=device)
+        codes = torch.tensor(list(text.ljust(size)), device="cpu")
+        return torch.stack([codes // 16, codes % 16], 1).float()
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + KEY] = self._encode(self.record(), self.device)
+        destination[prefix + KEY] = self.encode(self.record()).to(self.device)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         self.upgrade(state, prefix)
-        if prefix + KEY in state:
-            self.load_record(read(state[prefix + KEY]))
+        if (saved := state.get(prefix + KEY)) is not None:
+            if not saved.is_meta:
+                self.load_record(read(saved))
+            state[prefix + KEY] = torch.zeros_like(self.get_buffer(KEY), device=saved.device)
         super()._load_from_state_dict(state, prefix, *rest)
 
 
@@ -112,15 +133,34 @@ class Added(Recorded):
 
 
 def read(tensor: Tensor) -> dict[str, Any]:
-    """Decode a record, also one that was averaged with copies of itself along with weights."""
+    """Decode a record."""
+    codes = tensor.cpu().float().round().long()
+    if codes.ndim == 2:  # Format 1 had whole bytes.
+        codes = 16 * codes[:, 0] + codes[:, -1]
     try:
-        record: dict[str, Any] = json.loads(bytes(tensor.float().round().byte().tolist()))
-    except ValueError as error:
+        record: dict[str, Any] = json.loads(bytes(codes.tolist()))
+    except (ValueError, TypeError) as error:
         raise ValueError(
-            f"An entry {KEY!r} of this state_dict is damaged. Keep it as it was saved."
+            f"An entry {KEY!r} of this state_dict is damaged. Keep it as it was saved, and average "
+            "only models that were built alike, or that come from one call of convert."
         ) from error
     check_format(record["format"])
     return record
+
+
+def read_all(state: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
+    """The records in a `state_dict`, by their modules' names."""
+    keys = (key for key in state if key.rpartition(".")[2] == KEY)
+    return {key.rpartition(".")[0]: read(state[key]) for key in keys}
+
+
+def upgraded(model: nn.Module, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`state_dict` in today's format, for a `model` that has its routed layers."""
+    state = dict(state_dict)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Recorded):
+            module.upgrade(state, f"{name}." if name else "")
+    return state
 
 
 def check_format(version: int) -> None:
@@ -130,3 +170,15 @@ def check_format(version: int) -> None:
             f"This model was saved in format {version}, and this bidroute reads up to {FORMAT}. "
             "Upgrade bidroute."
         )
+
+
+def _differences(name: str, saved: Any, ours: Any) -> Iterator[str]:
+    if not (isinstance(saved, dict) and isinstance(ours, dict)):
+        yield from [f"{name} was {saved!r} and is {ours!r}"] if saved != ours else []
+    # A module with no options has only its class's name, which may have changed.
+    elif saved != ours and min(len(saved), len(ours)) > 1:
+        a, b = find(saved.get("kind", "")), find(ours.get("kind", ""))
+        related = a and b and (issubclass(a, b) or issubclass(b, a))
+        free = {"dropout", "kind"} if related else {"dropout"}  # Dropout changes no answer.
+        for key in sorted(saved.keys() & ours.keys() - free):
+            yield from _differences(f"{name}.{key}", saved[key], ours[key])

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from bidroute._utils import checks
 from bidroute._utils.batches import Batches, Forward, call
 from bidroute._utils.probing import evaluating
-from bidroute.layers.guard import guard_config
 from bidroute.pricing.demand import LOG_MAX_PRICE, Curve, Demand, demand_at, sum_over_ranks
 from bidroute.pricing.fingerprint import stamp
 from bidroute.pricing.market import priced_market
@@ -117,7 +116,6 @@ def find_dial(
         auction.dial.copy_(torch.stack([budgets, log_prices + math.log(market.rates[layer])]))
         auction.calibrated.fill_(1)
         auction.reading = None
-    guard_config(model)
 
 
 def _widest_gap(soundings: list[_Sounding]) -> float:

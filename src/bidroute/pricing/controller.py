@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from bidroute._utils import checks
-from bidroute.layers.guard import guard_config
 from bidroute.pricing.demand import Demand, sum_over_ranks
 from bidroute.pricing.ledger import FORGOTTEN, NO_PENALTY, Ledger
 from bidroute.pricing.market import Market
@@ -86,7 +85,6 @@ class LagrangianComputeController:
         self._penalties, self._claimed = 0, False
         self._versions: set[int] = set()
         self._ledger = Ledger(market, *weights)
-        guard_config(model)
         weakref.finalize(self, self._ledger.detach)
 
     @property

@@ -102,7 +102,7 @@ def _parts(name: str) -> list[str]:
 
 
 def _wrappers(model: nn.Module) -> int:
-    """How many modules, such as DDP's or torch.compile's, only wrap the model."""
-    children = list(model.children())
+    """How many modules, such as DDP's or a SentenceTransformer, add no weights to the model."""
+    children = [child for child in model.children() if next(child.parameters(), None) is not None]
     bare = len(children) == 1 and next(model.parameters(recurse=False), None) is None
     return 1 + _wrappers(children[0]) if bare else 0

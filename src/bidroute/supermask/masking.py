@@ -1,11 +1,17 @@
 """Masks as parametrizations of a layer's weight."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from bidroute._utils.probing import evaluating
+from bidroute.layers import patches, records
+
+# In the keys of a masked layer, this stands where "weight" stood.
+MASKED = "parametrizations.weight."
 _KINDS = (nn.Linear, nn.modules.conv._ConvNd)
 
 
@@ -14,17 +20,21 @@ class Mask(nn.Module):
 
     kept: Tensor
     frozen: Tensor
+    scale: Tensor
 
     def __init__(self, kept: Tensor, frozen: Tensor, scale: float = 1.0) -> None:
         super().__init__()
         self.register_buffer("kept", kept)
         self.register_buffer("frozen", frozen)
-        self.scale = scale
+        self.register_buffer("scale", kept.new_tensor(scale, dtype=torch.float32))
 
     def forward(self, weight: Tensor) -> Tensor:
-        return torch.where(
-            self.kept, weight if self.scale == 1 else weight * self.scale, self.frozen
-        )
+        return torch.where(self.kept, weight * self.scale, self.frozen)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if f"{prefix}kept" in state:
+            state.setdefault(f"{prefix}scale", self.scale)  # Format 1 left it out.
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 class LearnedMask(nn.Module):
@@ -64,6 +74,14 @@ def bake(model: nn.Module) -> nn.Module:
     return model
 
 
+def baked_weight(layer: nn.Module, state: Mapping[str, Tensor]) -> Tensor:
+    """What a masked `layer` computes with in eval mode, given its entries under `MASKED`."""
+    masked = layer.get_submodule(MASKED[:-1])
+    with torch.no_grad(), evaluating(masked.modules()):
+        weight: Tensor = torch.func.functional_call(masked, dict(state), ())
+    return weight
+
+
 def fixed_masks(model: nn.Module) -> dict[str, Mask]:
     found = {name: mask_of(module) for name, module in model.named_modules()}
     return {n: m.fixed() if isinstance(m, LearnedMask) else m for n, m in found.items() if m}
@@ -72,13 +90,14 @@ def fixed_masks(model: nn.Module) -> dict[str, Mask]:
 def mask_of(layer: nn.Module) -> Mask | LearnedMask | None:
     if not parametrize.is_parametrized(layer, "weight"):
         return None
-    last = list(layer.get_submodule("parametrizations.weight").children())[-1]
+    last = list(layer.get_submodule(MASKED[:-1]).children())[-1]
     return last if isinstance(last, Mask | LearnedMask) else None
 
 
 def put_mask(layer: nn.Module, mask: Mask | LearnedMask) -> None:
     """Mask `layer`, in place of any mask that it has."""
     unmask(layer)
+    patches.apply(type(mask))
     parametrize.register_parametrization(layer, "weight", mask.train(layer.training), unsafe=True)
 
 
@@ -124,7 +143,7 @@ def plain_state(model: nn.Module) -> dict[str, Tensor]:
     state = model.state_dict()
     for name, layer in model.named_modules():
         if mask_of(layer) is not None:
-            prefix = f"{name}.parametrizations.weight.".lstrip(".")
+            prefix = f"{name}.{MASKED}".lstrip(".")
             state[f"{name}.weight".lstrip(".")] = state[f"{prefix}original"]
             state = {key: tensor for key, tensor in state.items() if not key.startswith(prefix)}
     return state
@@ -132,7 +151,8 @@ def plain_state(model: nn.Module) -> dict[str, Tensor]:
 
 def check_fit(model: nn.Module, state: Mapping[str, Tensor], source: str) -> None:
     """Raise unless `state` would load into `model` without its masks."""
-    ours, theirs = ({key: t.shape for key, t in s.items()} for s in (plain_state(model), state))
+    states = plain_state(model), records.upgraded(model, state)
+    ours, theirs = ({key: t.shape for key, t in s.items()} for s in states)
     if odd := sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key)):
         raise ValueError(f"{source} is for another model: they differ in {', '.join(odd[:3])}")
 

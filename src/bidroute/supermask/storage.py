@@ -32,7 +32,8 @@ def save(model: nn.Module, path: str | Path, *, weights: bool = True) -> None:
         "format": FORMAT,
         "state": {key: t for key, t in plain_state(model).items() if key not in left_out},
         "masks": {
-            n: (_pack(m.kept), list(m.kept.shape), m.frozen, m.scale) for n, m in masks.items()
+            n: (_pack(m.kept), list(m.kept.shape), m.frozen, float(m.scale))
+            for n, m in masks.items()
         },
     }
     unfinished = Path(f"{path}.tmp")
@@ -54,7 +55,7 @@ def load(model: nn.Module, path: str | Path) -> nn.Module:
     shapes = {key: torch.empty(saved["masks"][n][1], device="meta") for n, key in keys.items()}
     check_fit(model, state | shapes, str(path))
 
-    load_unmasked(model, own | state)
+    load_unmasked(model, {key: own[key] for key in keys.values()} | state)
     for name, layer in layers.items():
         bits, _, frozen, scale = saved["masks"][name]
         weight = own[keys[name]]

@@ -1,0 +1,104 @@
+"""What each format has saved opens with the same outputs. `fixtures` wrote the files."""
+
+import copy
+from pathlib import Path
+
+import fixtures
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from builders import assert_same
+from fixtures import LAYERS, TOKENS, X, layer, mlp, outputs
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.testing import assert_close
+
+import bidroute
+from bidroute import LagrangianComputeController, restore, set_compute, supermask
+
+pytestmark = pytest.mark.own_device
+
+
+class Saved:
+    def __init__(self, folder):
+        self.folder = folder
+        self.states, self.outputs = torch.load(folder / "cases.pt", weights_only=True).values()
+
+    def check(self, name, model, x=X):
+        assert_close(outputs(model, x), self.outputs[name], atol=1e-4, rtol=1e-4)
+
+
+@pytest.fixture(scope="module", params=[1, 2])
+def saved(request):
+    return Saved(Path(__file__).parent / "saved" / f"format-{request.param}-all")
+
+
+@pytest.mark.parametrize("case", LAYERS, ids=str)
+def test_a_layer_and_its_controller(saved, case):
+    router, experts, _ = case
+    for model in layer(*case), layer(router, experts):  # Given costs come with the state.
+        model.load_state_dict(saved.states[str(case)])
+        saved.check(str(case), model)
+    if router != "own" and experts == "stacked":
+        saved.check(str(case), restore(torch.nn.Sequential(mlp()), saved.states[str(case)]))
+    controller = LagrangianComputeController(model)
+    controller.load_state_dict(state := saved.states[f"controller {case}"])
+    assert_same(controller.state_dict()["loads"], state["loads"])
+    assert controller.target_compute == state["target_compute"]
+
+
+def test_a_converted_state_dict_whose_dial_then_notices_changes(saved):
+    model = mlp()
+    model[1] = torch.nn.Sequential(model[1], torch.nn.Dropout())  # Format 1 didn't keep dropout.
+    model = fixtures.converted(model, X)
+    model.load_state_dict(saved.states["converted"])
+    saved.check("converted", model)
+    saved.check("converted", model := restore(mlp(), saved.states["converted"]))
+    model[2].mixture.experts.up.data.mul_(2)
+    with pytest.raises(RuntimeError, match="weights have changed"):
+        set_compute(model, 0.5)
+
+
+@pytest.mark.parametrize("name", fixtures.FOLDERS)
+def test_a_folder_and_that_model_saved_again(saved, name, tmp_path):
+    model = bidroute.hf.from_pretrained(saved.folder / name)
+    model.save_pretrained(tmp_path)
+    assert (tmp_path / "routing").exists() == (name != "by-hand")
+    for each in model, bidroute.hf.from_pretrained(tmp_path):
+        saved.check(name, each, fixtures.FOLDERS[name][1])
+
+
+def test_masks(saved):
+    model = mlp()
+    initial = copy.deepcopy(model.state_dict())
+    supermask.apply(model, supermask.select(model, initial, 0.5), initial)
+    model.load_state_dict(saved.states["masked"])
+    saved.check("masked", model)
+    model = supermask.load(fixtures.mask_experts(), saved.folder / "mask-experts.pt")
+    saved.check("mask-experts", model)
+
+
+def test_the_trainer_goes_on_to_the_same_model(saved, tmp_path):
+    trainer = fixtures.trainer(tmp_path)
+    trainer.train(resume_from_checkpoint=str(saved.folder / "trainer"))
+    saved.check("trainer", trainer.model, TOKENS)
+
+
+def test_lightning_goes_on_to_the_same_model(saved):
+    trainer = fixtures.fit(2, saved.folder / "lightning.ckpt")
+    saved.check("lightning", trainer.lightning_module.model)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_by_the_steps_in_the_docs(saved, tmp_path):
+    name, model = str(LAYERS[0]), layer()
+    dcp.save({"model": saved.states[name]}, checkpoint_id=tmp_path / "old")
+
+    dcp_to_torch_save(tmp_path / "old", tmp_path / "whole.pt")
+    state = torch.load(tmp_path / "whole.pt", weights_only=True)
+    model.load_state_dict(state["model"])
+    dcp.save(state | {"model": model.state_dict()}, checkpoint_id=tmp_path / "new")
+
+    state = {"model": (model := layer()).state_dict()}
+    dcp.load(state, checkpoint_id=tmp_path / "new")
+    model.load_state_dict(state["model"])
+    saved.check(name, model)
