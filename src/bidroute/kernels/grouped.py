@@ -79,13 +79,7 @@ class Slots:
 
     def multiply(self, rows: Tensor, stack: Tensor) -> Tensor:
         """Multiply each row by its expert's matrix: [S, in] and [E, in, out] give [S, out]."""
-        few = len(self.loads) // 2 < len(rows) <= _FEW_ROWS * len(self.loads)
-        if (
-            few
-            and rows.is_cpu
-            and rows.dtype == stack.dtype == torch.float32
-            and stack.stride(1) == 1
-        ):
+        if self._few(rows, stack):
             return torch.cat([(stack[expert].T @ own.T).T for expert, own in self._by_expert(rows)])
         if self._groupable(rows, stack):
             return F.grouped_mm(rows, stack.to(rows.dtype), offs=self._ends)
@@ -116,6 +110,13 @@ class Slots:
     def _by_expert(self, *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
         sizes = list(self._busy.values())
         return zip(self._busy, *(t.split_with_sizes(sizes) for t in tensors), strict=True)
+
+    def _few(self, rows: Tensor, stack: Tensor) -> bool:
+        """Whether BLAS would take longer to repack the weights than to multiply by them."""
+        on_blas = rows.is_cpu and rows.dtype == stack.dtype == torch.float32
+        # With fewer rows most experts have just one, and that product repacks nothing.
+        few = len(self.loads) // 2 < len(rows) <= _FEW_ROWS * len(self.loads)
+        return on_blas and few and stack.stride(1) == 1
 
     def _groupable(self, rows: Tensor, other: Tensor) -> bool:
         """Whether `grouped_mm` takes these operands, and would beat a loop over the experts."""

@@ -37,6 +37,8 @@ def refusal(job: Job) -> str | None:
     for parameter in job.parameters:
         if parameter is not None and parameter.dtype not in _DTYPES:
             return f"it needs float32 or bfloat16 parameters, got {parameter.dtype}"
+    if 0 in job.parameters.up.shape or 0 in job.parameters.down.shape:
+        return "it needs at least one expert, feature and hidden unit"
     return _missing()
 
 

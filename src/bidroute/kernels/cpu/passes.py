@@ -58,7 +58,9 @@ def backward(job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradie
         memory.empty(p, *p.shape) if need and p is not None else None
         for p, need in ((run.up, needs.up), (run.down, needs.down), (run.up_bias, needs.up_bias))
     )
+    # A bias is a weight whose input is always 1.
     ones = run.x.new_ones(1, 1).expand(hidden.height, 1)
+    grad_bias_rows = None if grad_up_bias is None else grad_up_bias.unsqueeze(1)
 
     for wave, start, stop in run.waves():
         own_pre = rows(matrix(pre), start if kept else 0, stop - start)
@@ -73,11 +75,7 @@ def backward(job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradie
         for left, right, out in (
             (matrix(grad_pre), picked(matrix(run.x), items), grad_up),
             (picked(matrix(grad), items), hidden, grad_down),
-            (
-                matrix(ones),
-                matrix(grad_pre),
-                None if grad_up_bias is None else grad_up_bias[:, None],
-            ),
+            (matrix(ones), matrix(grad_pre), grad_bias_rows),
         ):
             if out is not None:
                 steps.weight_gradient(crew, wave, left, right, stack(out))
@@ -135,10 +133,8 @@ class _Pass:
         slots.count(ALONE, flags, _table(self.edges))
         count, free = self.edges[-1], self.edges[:]
         self._runs = _zeros(experts + count // ROWS + 1), _zeros(experts + count // ROWS + 1)
-        self.items, self._scales = (
-            won.new_empty(count, dtype=torch.int64),
-            self.weights.new_empty(count, 1),
-        )
+        self.items = won.new_empty(count, dtype=torch.int64)
+        self._scales = self.weights.new_empty(count, 1)
         edges, run_edges, run_experts = map(_table, (self.edges, *self._runs))
         items = Table(self.items.data_ptr(), count)
         self.slots = slots.Slots(edges, run_edges, run_experts, items, matrix(self._scales))
