@@ -150,6 +150,15 @@ def test_restore_takes_an_encoder_in_any_holder(tmp_path):
         bidroute.hf.restore(holder.append(model), tmp_path)
 
 
+def test_restore_follows_weights_that_transformers_has_renamed(tmp_path):
+    model, batch = converted(DENSE["gpt2"][0](), text()), {"input_ids": text()["input_ids"]}
+    model.save_pretrained(tmp_path)
+    renamed = tf.GPT2LMHeadModel.from_pretrained(tmp_path)
+    for block in renamed.transformer.h:
+        block.mlp = nn.Sequential(block.mlp.c_fc, block.mlp.act, block.mlp.c_proj)
+    assert_same(bidroute.hf.restore(renamed, tmp_path)(**batch)[0], model(**batch)[0])
+
+
 def test_restore_refuses_other_weights_and_changes_nothing(tmp_path):
     llama("converted").save_pretrained(tmp_path)
     (other := DENSE["llama"][0]()).save_pretrained(tmp_path)

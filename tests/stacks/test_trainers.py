@@ -119,6 +119,12 @@ def vit_by_hand():
     return model
 
 
+def mixtral_by_hand():
+    model = SPARSE["mixtral"]()
+    model.model.layers[0].mlp = MixtureOfExperts(FeedForwardExperts(16, 8, 4), BiddingRouter(16, 4))
+    return model
+
+
 def with_lora(model, **targets):
     return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], **targets))
 
@@ -128,6 +134,7 @@ RESUMED = {
     "vit": lambda: converted("vit"),
     "vit by hand": vit_by_hand,
     "mixtral": lambda: hf.swap_experts(SPARSE["mixtral"]()),
+    "mixtral by hand": mixtral_by_hand,
     "mixtral with lora": lambda: with_lora(hf.swap_experts(SPARSE["mixtral"]())),
     "lora": lambda: with_lora(converted("llama"), target_parameters=["experts.up"]),
     "lora and router": lambda: with_lora(language_model(), modules_to_save=["router"]),

@@ -52,7 +52,7 @@ class ConvertedLayer(Recorded):
         self.bias = nn.Parameter(bias)
         self.inputs: PerThread[Tensor] = PerThread()
         # Relative names, which hold in any wrapper around the model.
-        self._ups = [_relative(up, site.down) for up in site.ups]
+        self._ups = [relative(up, site.down) for up in site.ups]
         self.to(bias.device)
 
     def record(self) -> dict[str, Any]:
@@ -121,7 +121,8 @@ def absolute(name: str, origin: str) -> str:
     return ".".join([*origin.split(".")[:-levels], name[levels:]])
 
 
-def _relative(name: str, origin: str) -> str:
+def relative(name: str, origin: str) -> str:
+    """The inverse of `absolute`."""
     ours, theirs = name.split("."), origin.split(".")
     shared = next(i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
     return "." * (len(theirs) - shared) + ".".join(ours[shared:])

@@ -75,12 +75,14 @@ def _place(
     model: nn.Module, hosts: Iterable[str], old: str, new: str, found: Mapping[str, set[str]]
 ) -> dict[str, str]:
     modules = dict(model.named_modules(remove_duplicate=False))
-    present = [name for names in found.values() if len(names) == 1 for name in names]
+    present = {saved: name for name, names in found.items() if len(names) == 1 for saved in names}
     places = {}
     for host in hosts:
         prefix = f"{host}." if host else ""
         if prefix.startswith(old) and (name := (new + prefix.removeprefix(old))[:-1]) in modules:
             places[host] = name
+        elif f"{host}.weight" in present:  # Releases of transformers rename modules.
+            places[host] = present[f"{host}.weight"].rpartition(".")[0]
         elif any(name.startswith(prefix) for name in present):
             raise ValueError(
                 f"This {type(model).__name__} has the weights of {host!r} under other names. Load "

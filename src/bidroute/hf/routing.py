@@ -2,13 +2,14 @@
 
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from bidroute.conversion import restoring
 from bidroute.conversion.stock import EXPERTS, experts_state, linear_names, prefixed, under
-from bidroute.conversion.surgery import ConvertedLayer
+from bidroute.conversion.surgery import ConvertedLayer, relative
 from bidroute.hf.checkpoint import RoutingFile
 from bidroute.hf.matching import locate
 from bidroute.hf.offloading import execution_device, offload, stored
@@ -44,22 +45,39 @@ def add_routing(model: nn.Module, routing: RoutingFile, undo: ExitStack | None) 
 
 def _moved(model: nn.Module, routing: RoutingFile) -> dict[str, Tensor]:
     """The entries of the saved layers, under the names that they get in `model`."""
-    hosts: dict[str, str] = {}  # for each outermost layer, the stock module at or above its name
+    hosts: dict[str, list[str]] = {}  # for each outermost layer, the stock modules that it needs
     for name, record in records.read_all(routing.state).items():
         if not name.startswith(tuple(f"{outer}." for outer in hosts)):
-            hosts[name] = name if "ups" in record else name.rpartition(".")[0]
-    places = locate(model, routing.samples, hosts.values())
+            parent = name.rpartition(".")[0]
+            hosts[name] = linear_names(name, record["ups"]) if "ups" in record else [parent]
+    places = locate(model, routing.samples, chain(*hosts.values()))
     state: dict[str, Tensor] = {}
-    for name, host in hosts.items():
-        if host in places:
-            new = ".".join(filter(None, [places[host], name.removeprefix(host).lstrip(".")]))
-            state |= prefixed(f"{new}.", under(routing.state, f"{name}."))
+    for name, needed in hosts.items():
+        if not places.keys() >= set(needed):
+            continue
+        (*ups, host), own = (places[each] for each in needed), under(routing.state, f"{name}.")
+        if ups:
+            state |= prefixed(f"{host}.", _between(own, [relative(up, host) for up in ups]))
+        else:
+            state |= prefixed(f"{host}.{name.rpartition('.')[2]}.".lstrip("."), own)
     if not state:
         raise ValueError(
             f"None of the saved routed layers, {list(hosts)[:3]}, belongs in this "
             f"{type(model).__name__}. Use it as it is, or load the part that has them."
         )
     return state
+
+
+def _between(state: dict[str, Tensor], ups: list[str]) -> dict[str, Tensor]:
+    """A converted layer's `state`, for where its up projections have these relative names."""
+    outer, inner = records.KEY, f"mixture.{records.KEY}"
+    if records.read(state[outer])["ups"] == ups:
+        return state
+    # The modules are laid out anew, so it is unknown which takes the mask. Padding then runs.
+    return state | {
+        outer: records.amended(state[outer], ups=ups),
+        inner: records.amended(state[inner], mask=None),
+    }
 
 
 def _load(

@@ -84,15 +84,8 @@ class Recorded(FullPrecisionBuffers):
 
     def encode(self, record: dict[str, Any]) -> Tensor:
         """A `record` of this module as an entry of a `state_dict`, on the CPU."""
-        text = json.dumps({**record, "kind": type(self).__name__, "format": FORMAT}).encode()
-        size = len(self.get_buffer(KEY))
-        if len(text) > size:
-            raise ValueError(
-                f"The options of a routed layer take {len(text)} bytes as JSON, and can take "
-                f"{size}. Keep large settings in buffers."
-            )
-        codes = torch.tensor(list(text.ljust(size)), device="cpu")
-        return torch.stack([codes // 16, codes % 16], 1).float()
+        record = {**record, "kind": type(self).__name__, "format": FORMAT}
+        return _encode(record, len(self.get_buffer(KEY)))
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -148,6 +141,11 @@ def read(tensor: Tensor) -> dict[str, Any]:
     return record
 
 
+def amended(tensor: Tensor, **changes: Any) -> Tensor:
+    """An encoded record, with these entries changed."""
+    return _encode(read(tensor) | changes, len(tensor))
+
+
 def read_all(state: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
     """The records in a `state_dict`, by their modules' names."""
     keys = (key for key in state if key.rpartition(".")[2] == KEY)
@@ -170,6 +168,17 @@ def check_format(version: int) -> None:
             f"This model was saved in format {version}, and this bidroute reads up to {FORMAT}. "
             "Upgrade bidroute."
         )
+
+
+def _encode(record: dict[str, Any], size: int) -> Tensor:
+    text = json.dumps(record).encode()
+    if len(text) > size:
+        raise ValueError(
+            f"The options of a routed layer take {len(text)} bytes as JSON, and can take {size}. "
+            "Keep large settings in buffers."
+        )
+    codes = torch.tensor(list(text.ljust(size)), device="cpu")
+    return torch.stack([codes // 16, codes % 16], 1).float()
 
 
 def _differences(name: str, saved: Any, ours: Any) -> Iterator[str]:
