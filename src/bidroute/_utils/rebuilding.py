@@ -21,7 +21,13 @@ class Rebuildable(nn.Module):
 def describe(module: nn.Module) -> dict[str, Any]:
     """The name of a module's class, and its options if it has any."""
     options = module.options if isinstance(module, Rebuildable) else {}
-    return {"kind": type(module).__name__, **options}
+    return {"kind": kind_of(module), **options}
+
+
+def kind_of(module: nn.Module) -> str:
+    """The name of a module's class, past any that FSDP or a parametrization has derived from it."""
+    made_up = "torch.distributed.", "torch.nn.utils."
+    return next(c for c in type(module).__mro__ if not c.__module__.startswith(made_up)).__name__
 
 
 def find(kind: str) -> type[Rebuildable] | None:

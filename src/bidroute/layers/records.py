@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from bidroute._utils.precision import FullPrecisionBuffers
-from bidroute._utils.rebuilding import find
+from bidroute._utils.rebuilding import find, kind_of
 from bidroute.layers import patches
 
 FORMAT = 2
@@ -84,7 +84,7 @@ class Recorded(FullPrecisionBuffers):
 
     def encode(self, record: dict[str, Any]) -> Tensor:
         """A `record` of this module as an entry of a `state_dict`, on the CPU."""
-        record = {**record, "kind": type(self).__name__, "format": FORMAT}
+        record = {**record, "kind": kind_of(self), "format": FORMAT}
         return _encode(record, len(self.get_buffer(KEY)))
 
     def _save_to_state_dict(
