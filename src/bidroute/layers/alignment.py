@@ -79,7 +79,7 @@ def _beside_a_cache(
     if mask.ndim == 4:
         # `generate` expands the mask for a static cache. Padding on the left attends to nothing.
         attends = mask > _HIDDEN if mask.is_floating_point() else mask != 0
-        return None if side == "right" else attends.any(-1).any(1)
+        return on_side(attends.any(-1).any(1), side)
     if mask.ndim != 2:
         return None
     linear = getattr(cache, "is_linear", None) or [False]  # Such layers don't count their tokens.
