@@ -66,6 +66,9 @@ def build(architecture: str) -> tuple[nn.Module, Batch]:
                 for weight in model.parameters():  # so that no branch is too faint to matter
                     if weight.is_floating_point():
                         weight += 0.1 * torch.randn_like(weight)
+                for module in model.modules():  # Some loaders zero this row, as training leaves it.
+                    if isinstance(module, nn.Embedding) and module.padding_idx is not None:
+                        module.weight[module.padding_idx] = 0
                 return model, _working_batch(model)
         except Exception as error:
             problems.append(error)

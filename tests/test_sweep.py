@@ -13,7 +13,8 @@ SKIPPED = {
     "deberta-v2": "both",  # blanks its padding itself
     "fnet": "no",  # mixes all positions
     "fsmt": "both",  # length first, with its encoder and decoder in one model
-    "gemma3": "both",  # a text model inside another
+    "llava": "both",  # a text model inside another
+    "nemotron_h": "both",  # has layers that cache no tokens
     "opt": "both",  # flattens its tokens
     "swin": "no",  # has no mask
 }
@@ -28,4 +29,6 @@ def test_an_architecture_is_the_same_after_conversion_padding_and_reloading(arch
 
 def test_the_sweep_notices_a_mask_that_is_lined_up_wrongly(monkeypatch):
     monkeypatch.setattr(masks, "lined_up", lambda real, shape, batch_first: real.flip(1))
-    assert sweep.examine("llama").outcome == "different"
+    outcome, detail = sweep.examine("llama")
+    assert outcome == "different"
+    assert "compute 1 with left padding" in detail

@@ -82,8 +82,10 @@ def _beside_a_cache(
         return on_side(attends.any(-1).any(1), side)
     if mask.ndim != 2:
         return None
-    linear = getattr(cache, "is_linear", None) or [False]  # Such layers don't count their tokens.
-    start = 0 if all(linear) else cache.get_seq_length(linear.index(False))
+    # Only attention layers count their tokens.
+    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", ())
+    counting = [layer for layer in layers if hasattr(layer, "get_seq_length")]
+    start = counting[0].get_seq_length() if counting else 0
     start = start.to(mask.device) if isinstance(start, Tensor) else start
     real, width, length = as_real(mask), mask.shape[1], tokens.shape[1]
     columns = torch.arange(length, device=mask.device) + start
