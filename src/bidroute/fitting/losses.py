@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
@@ -14,13 +15,36 @@ DISTANCES = ("auto", "kl", "mse")
 
 def distance(kind: str, model: nn.Module, run: Callable[[], Any], teacher: Any) -> Tensor:
     """KL divergence or squared error between `run()` and `teacher`, at `model`'s real positions."""
+    return distances(kind, model, run, teacher).mean()
+
+
+def distances(kind: str, model: nn.Module, run: Callable[[], Any], teacher: Any) -> Tensor:
+    """`distance`, for each vector of the output."""
     with real_positions(model) as real:
         output = run()
     ours, theirs = (real(main_tensor(t)).float() for t in (output, teacher))
+    if not _is_distribution(kind, output):
+        return (ours - theirs).square().mean(-1).flatten()
+    apart = F.kl_div(ours.log_softmax(-1), theirs.softmax(-1), reduction="none")
+    return apart.sum(-1).flatten()
+
+
+def random_direction(kind: str, model: nn.Module, run: Callable[[], Any]) -> Tensor:
+    """A random projection of `run()`, whose square on average is how `distance` grows nearby."""
+    with real_positions(model) as real:
+        output = run()
+    values = real(main_tensor(output)).float()
+    signs = torch.randn_like(values).sign()
+    if _is_distribution(kind, output):
+        values = values.log_softmax(-1)
+        signs, values = signs * (values.detach() / 2).exp(), values.nan_to_num(neginf=0)
+    return (values * signs).sum()
+
+
+def _is_distribution(kind: str, output: Any) -> bool:
     # A lone logit, as a reranker's, is a score: its softmax is always 1.
-    if kind == "mse" or ours.shape[-1] == 1 or (kind == "auto" and _named_logits(output) is None):
-        return F.mse_loss(ours, theirs)
-    return F.kl_div(ours.log_softmax(-1), theirs.softmax(-1), reduction="none").sum(-1).mean()
+    logits = kind == "kl" or (kind == "auto" and _named_logits(output) is not None)
+    return logits and main_tensor(output).shape[-1] > 1
 
 
 def main_tensor(output: Any) -> Tensor:
