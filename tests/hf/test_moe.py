@@ -4,12 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from architectures import DENSE, text
 from builders import gradients
-from published import tiny
 from safetensors.torch import load_file
+from sparse_models import tiny
 from torch.testing import assert_close
 
 import bidroute.hf
@@ -24,10 +25,6 @@ def with_a_dial(kind="mixtral", **options):
     model = swap_experts(tiny(kind, num_hidden_layers=2, **options).eval())
     calibrate(model, [text(), text()])
     return model
-
-
-def experts_of(model):
-    return model.model.layers[0].mlp.experts
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "aria_text", "nemotron_h"])
@@ -67,10 +64,11 @@ def test_losers_never_reach_transformers_own_kernels(implementation):
 
     expected = run()
     model.set_experts_implementation(implementation)
-    experts_of(model).register_forward_pre_hook(lambda _, args: rows.append(args[1].numel()))
+    activation = model.model.layers[0].mlp.experts.act_fn
+    activation.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
     with track(model) as usage:
         assert_close(run(), expected, atol=1e-4, rtol=1e-4)
-    assert rows == [next(iter(usage.layers.values())).loads.sum()]
+    assert sum(rows) == next(iter(usage.layers.values())).loads.sum()
 
 
 def test_the_routers_noise_stays():
@@ -110,17 +108,48 @@ def test_each_sample_gets_its_own_budget_also_while_decoding():
         assert torch.equal(model.generate(tokens, **options)[row], both[row])
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_a_controller_holds_the_budget_and_reaches_the_router(checkpointing):
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_controller_holds_the_budget_and_reaches_the_router(reentrant):
     model = swap_experts(tiny("mixtral", num_hidden_layers=2)).train()
-    if checkpointing:
-        model.gradient_checkpointing_enable()
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     controller = LagrangianComputeController(model, 0.3)
     for _ in range(8):
         (0 * model(**text()).logits.sum() + controller.penalty()).backward()
         controller.step()
     assert controller.compute == pytest.approx(0.3, rel=0.05)
     assert model.model.layers[1].mlp.gate.weight.grad.any()
+
+
+@pytest.mark.parametrize("swap_first", [False, True])
+def test_lora_on_the_experts_gets_its_own_gradients(swap_first):
+    stock, tokens, found = tiny("qwen3_moe", num_hidden_layers=1), text()["input_ids"], []
+    config = peft.LoraConfig(
+        target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False
+    )
+    for swap in lambda model: model, swap_experts:
+        torch.manual_seed(0)
+        model = copy.deepcopy(stock)
+        model = peft.get_peft_model(swap(model) if swap_first else model, config)
+        (model if swap_first else swap(model))(tokens, labels=tokens).loss.backward()
+        found.append([p.grad for p in model.parameters() if p.requires_grad])
+    assert_close(*found)
+
+
+@pytest.mark.own_device
+def test_an_offloaded_model_gets_a_dial(tmp_path):
+    stock, batch = tiny("qwen3_moe", num_hidden_layers=2).eval(), text()
+    stock.save_pretrained(tmp_path)
+    places = dict.fromkeys(
+        ["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
+    )
+    places |= {"model.rotary_emb": "cpu", "model.layers.0": "cpu", "model.layers.1": "disk"}
+    offloaded = type(stock).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path)
+    for model in stock, offloaded:
+        calibrate(swap_experts(model), [batch])
+        set_compute(model, 0.3)
+    assert_close(offloaded(**batch).logits, stock(**batch).logits)
 
 
 def test_it_compiles_as_one_graph():

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from published import on_the_interface, tiny
+from sparse_models import on_the_interface, tiny
 from torch.testing import assert_close
 
 import bidroute.hf

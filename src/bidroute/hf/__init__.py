@@ -10,8 +10,9 @@ if find_spec("transformers") is None:
         "bidroute.hf needs transformers. Install bidroute with its extra, [hf]."
     )
 
+from bidroute.hf.fitting import fit_gates
 from bidroute.hf.loading import from_pretrained, restore
 from bidroute.hf.moe import swap_experts
 from bidroute.hf.trainer import add_controller
 
-__all__ = ["add_controller", "from_pretrained", "restore", "swap_experts"]
+__all__ = ["add_controller", "fit_gates", "from_pretrained", "restore", "swap_experts"]

@@ -4,6 +4,7 @@ transformers calls a block's experts with N tokens, and the indices and weights 
 experts that its router chose for each.
 """
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from bidroute import kernels
 from bidroute._utils.precision import linear_dtype
 from bidroute._utils.probing import modules_in
+from bidroute.conversion.discovery import activation_between
 
 IMPLEMENTATION = "bidroute"
 
@@ -58,24 +60,37 @@ def use_kernels(model: nn.Module, config: Any, undo: ExitStack) -> None:
         setattr(config, name, IMPLEMENTATION)
 
 
+def run_winners(
+    experts: Any,
+    forward: Callable[..., Tensor],
+    x: Tensor,
+    index: Tensor,
+    weights: Tensor,
+    won: Tensor,
+) -> Tensor:
+    """Call the `forward` of `experts` for the choices that `won`, on whatever kernel it has."""
+    if experts.config._experts_implementation == IMPLEMENTATION:
+        return forward(x, index.where(won, experts.down_proj.shape[0]), weights)
+    # Other kernels run every choice, so each winner gets a row of its own.
+    tokens, ranks = won.nonzero().unbind(1)
+    if not torch.compiler.is_compiling() and len(tokens) == won.numel():
+        return forward(x, index, weights)
+    rows = forward(x[tokens], index[tokens, ranks, None], weights[tokens, ranks, None])
+    sums = rows.new_zeros(x.shape, dtype=torch.promote_types(rows.dtype, torch.float32))
+    return sums.index_add_(0, tokens, rows.to(sums.dtype)).to(rows.dtype)
+
+
 def _activation(experts: Any) -> str | None:
     """The name of our activation that equals theirs, also where a clamp would set in."""
-    if (
-        isinstance(function := getattr(experts, "act_fn", None), nn.Module)
-        and function.state_dict()
-    ):
+    function: Any = getattr(experts, "act_fn", None)
+    if isinstance(function, nn.Module) and function.state_dict():  # It can change in training.
         return None
     sizes = torch.logspace(-2, 12, 57, dtype=torch.float32, device="cpu")
     values = torch.cat([-sizes, sizes])
     # Each row has two units, so that interleaved gates and values show.
     pre = torch.cartesian_prod(values, values).repeat_interleave(2, dim=1)
-    theirs = experts._apply_gate(pre.clone()) if experts.has_gate else experts.act_fn(pre.clone())
-    # A gate near zero is known only to rounding, which its value multiplies.
-    slack = 1e-5 * theirs.abs() + 1e-6 * (pre[:, 2:].abs() if experts.has_gate else 1)
-    for name, ours in kernels.ACTIVATIONS.items():
-        if ours.gated == experts.has_gate and ((ours(pre) - theirs).abs() <= slack).all():
-            return name
-    return None
+    theirs = experts._apply_gate if experts.has_gate else function
+    return activation_between(pre, theirs(pre.clone()))
 
 
 def _forward(

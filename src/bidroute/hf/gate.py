@@ -1,55 +1,65 @@
 """A price between the router and the experts of one of transformers' blocks."""
 
-import math
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from bidroute._utils.precision import constant
-from bidroute._utils.threads import PerThread
-from bidroute.hf.experts import IMPLEMENTATION, on_the_interface, parameters_of, use_kernels
+from bidroute._utils.wrapping import wrap_forward
+from bidroute.hf.experts import on_the_interface, parameters_of, run_winners, use_kernels
 from bidroute.layers import padding
 from bidroute.layers.base import Bill, RoutedLayer, Spending
+from bidroute.layers.carrier import Carrier
 from bidroute.layers.records import Added
 from bidroute.layers.taps import Decision
 from bidroute.routers import Auction, Routing
 from bidroute.routers.auction import Terms
-
-
-class _Winners(NamedTuple):
-    """Which token each row that the experts got is from."""
-
-    tokens: Tensor
-    total: int
+from bidroute.routers.choices import ChoiceBidder
 
 
 class PricedGate(RoutedLayer, Added):
     """Lets the k experts that a model's own router chose for a token bid to run.
 
-    At price 0 they all do, with their own weights. The one of most weight always runs. Padding
-    counts in no statistic, but runs like any token: a model may read it, or put a loss on it.
+    At price 0 they all do, with their own weights, and the best bidder always does. Padding counts
+    in no statistic, but runs like any token: a model may read it, or put a loss on it.
 
-    It is a child of the experts, and reaches the model through hooks, since no argument leads
-    there: one on the block sees the shape of the tokens, and two on the experts take the losers
-    out. `install` registers their removal.
+    It is a child of the experts. The model's code doesn't call it, so `install` wraps the `forward`
+    of the experts, and of the decoder layer, which alone knows the tokens' shape and positions.
 
     Args:
+        dim: Features of a token.
         num_experts: The block's routed experts.
         k: How many of them its router chooses for a token.
         cost: The FLOPs of one expert for one token.
-        dim: Features of a token.
+        normalizes: Whether the router scales the chosen weights to a fixed sum.
+
+    Attributes:
+        power: Winners' weights grow by the factor that would make up for the losers', to this
+            power. It starts at 0.5 where the router normalises, and else at 0.
     """
 
+    power: Tensor
     settings = ("num_experts", "k")
 
-    def __init__(self, num_experts: int, k: int, cost: int, dim: int) -> None:
+    def __init__(self, dim: int, num_experts: int, k: int, cost: int, normalizes: bool) -> None:
         super().__init__(num_experts)
-        self.k, self.cost, self.dim = k, cost, dim
-        self.ranks = Auction(k, min_experts=1)
-        self._shapes: PerThread[torch.Size] = PerThread()
-        self._winners: PerThread[_Winners | None] = PerThread()
+        self.dim, self.k, self.cost, self.normalizes = dim, k, cost, normalizes
+        self.register_buffer("power", torch.empty((), dtype=torch.float32))
+        self.bidder = ChoiceBidder(dim, num_experts, k)
+        self.choices = Auction(k, min_experts=1)
+        self._first_tokens = Carrier()  # [batch, length], from the decoder layer
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Forget any fit, so that a price lowers k."""
+        self.power.fill_(0.5 if self.normalizes else 0)
+        self.bidder.reset_parameters()
 
     @classmethod
     def install(cls, model: nn.Module, name: str, record: dict[str, Any], undo: ExitStack) -> None:
@@ -60,21 +70,24 @@ class PricedGate(RoutedLayer, Added):
                 f"{path} ({type(experts).__name__}) is spread over ranks, or isn't on "
                 "transformers' experts interface. Load it without expert parallelism or MXFP4."
             )
-        (block, k), parameters = _block_of(model, path), parameters_of(experts)
+        parts = path.split(".")
+        around = [model.get_submodule(".".join(parts[:end])) for end in reversed(range(len(parts)))]
+        parameters = parameters_of(experts)
         count, _, dim = parameters.up.shape
+        k, normalizes = _router_settings(around)
+        gate = cls(dim, count, k, parameters.flops, normalizes).train(experts.training)
         # Offloaded weights are on the meta device, and accelerate knows where they will run.
         device = getattr(getattr(experts, "_hf_hook", None), "execution_device", None)
-        gate = cls(count, k, parameters.flops, dim).train(experts.training)
         experts.add_module(child, gate.to(parameters.up.device if device is None else device))
         undo.callback(delattr, experts, child)
-        undo.enter_context(block.register_forward_pre_hook(gate._note_shape, with_kwargs=True))
-        undo.enter_context(experts.register_forward_pre_hook(gate._drop_losers))
-        undo.enter_context(experts.register_forward_hook(gate._sum_winners, prepend=True))
+        wrap_forward(experts, partial(gate._around_experts, experts), undo)
+        if layer := next((m for m in around if isinstance(m, GradientCheckpointingLayer)), None):
+            wrap_forward(layer, gate._around_layer, undo)
         use_kernels(model, experts.config, undo)
 
     @property
     def auction(self) -> Auction:
-        return self.ranks
+        return self.choices
 
     @property
     def usual_costs(self) -> tuple[float, ...]:
@@ -103,79 +116,89 @@ class PricedGate(RoutedLayer, Added):
         spent = won.sum(-1) * charge
         charges = constant((charge,) * self.k, torch.int64, won.device)
         dense, fixed = (torch.full_like(spent, n * charge) for n in (self.num_experts, 1))
-        return Spending(spent, dense, fixed, *self.ranks.demand(bids, None, charges))
+        return Spending(spent, dense, fixed, *self.choices.demand(bids, None, charges))
 
     def record(self) -> dict[str, Any]:
         mask = None if self.bound_mask is None else self.bound_mask[1:]
-        return {"num_experts": self.num_experts, "k": self.k, "mask": mask}
+        return {name: getattr(self, name) for name in self.settings} | {"mask": mask}
 
-    def forward(self, index: Tensor, weights: Tensor, shape: torch.Size) -> tuple[Tensor, ...]:
-        """Return the `index` and new `weights` of each token's choices, and which of them won."""
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)}" for name in self.settings)
+
+    def forward(self, x: Tensor, index: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each token's choices in order of weight, their new weights, and which won."""
         if index.shape[1] != self.k:
             raise ValueError(
                 f"The router chose {index.shape[1]} experts a token, and swap_experts found k = "
                 f"{self.k}. Set k before swap_experts, or lower it with set_compute."
             )
-        order = weights.argsort(dim=-1, descending=True, stable=True)
-        index, gate = index.gather(1, order), weights.gather(1, order)
-        gate = gate.to(torch.promote_types(gate.dtype, torch.float32))
-        total = gate.sum(-1, True)
-        steps = constant(tuple(0.5**rank for rank in range(self.k)), torch.float32, gate.device)
-        bids = steps * (1 + gate / total.clamp(min=1e-20))
-        price = self.taps.price(self.ranks.price, gate, shape)
-        won = self.ranks.call.during(Terms(price, None), self.ranks, bids)
-        kept = gate * won
-        gate = kept * ((total + 1e-20) / (kept.sum(-1, True) + 1e-20)).sqrt()
+        first, real = self._tokens(x)
+        dtype = torch.promote_types(weights.dtype, torch.float32)
+        chosen, order = weights.to(dtype).sort(dim=-1, descending=True, stable=True)
+        index = index.gather(1, order)
+        bids = self.bidder(x, index, chosen, first.reshape(-1, 1))
+        price = self.taps.price(self.choices.price, x, first.shape)
+        won = self.choices.call.during(Terms(price, None), self.choices, bids)
+        kept = chosen * won
+        before, after = (t.abs().sum(-1, True) + 1e-12 for t in (chosen, kept))
+        kept = kept * (before / after) ** self.power
         if self.taps.wanted(self.training):
-            decision = self._decision(index, Routing(bids, won, gate), shape)
-            gate = self.taps.report(decision, self.training, gate)
-        return index, gate.to(weights.dtype), won
+            # The balance loss reaches the model's router as if bids were in step with weights.
+            live = bids * ((chosen.abs() + 1e-12) / (chosen.detach().abs() + 1e-12))
+            decision = self._decision(index, Routing(live, won, kept), first.shape, real)
+            kept = self.taps.report(decision, self.training, kept)
+        return index, kept.to(weights.dtype), won
 
-    def _decision(self, index: Tensor, by_rank: Routing, shape: torch.Size) -> Decision:
-        if self.stated_mask.values:
-            mask = self.stated_mask.values[-1]
-        else:
-            mask = None if self.bound_mask is None else self.bound_mask.read(shape)
-        real = None if mask is None else padding.real_items(mask, shape).to(index.device)
+    def _tokens(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Which rows of `x` start a sequence, in the tokens' own shape, and which are real."""
+        first = (self._first_tokens.values or [None])[-1]
+        if first is None or first.numel() != x.shape[0]:  # Images may have experts of their own.
+            return x.new_zeros(x.shape[0], dtype=torch.bool), None
+        mask = self.mask_for(first.shape)
+        real = None if mask is None else padding.real_items(mask, first.shape).to(x.device)
+        return first.to(x.device), real
+
+    def _decision(
+        self, index: Tensor, by_rank: Routing, shape: torch.Size, real: Tensor | None
+    ) -> Decision:
         bids, won, weights = (t if real is None else t * real[:, None] for t in by_rank)
         zeros = bids.new_zeros(index.shape[0], self.num_experts)
         spread = [zeros.scatter_add(1, index, t.to(zeros)) for t in (bids, won, weights)]
         routing = Routing(spread[0], spread[1] > 0, spread[2])
         return Decision(routing, shape, real, [bids.detach(), won])
 
-    def _note_shape(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._shapes.values[:] = [(args[0] if args else kwargs["hidden_states"]).shape[:-1]]
+    def _around_layer(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        x, positions = args[0] if args else kwargs["hidden_states"], kwargs.get("position_ids")
+        if x.ndim < 3:  # A vision tower's patches come flat.
+            return forward(*args, **kwargs)
+        first = x.new_zeros(x.shape[:2], dtype=torch.bool)
+        if positions is not None and positions.ndim == 2 and positions.shape[1] == x.shape[1]:
+            first = first | (positions.to(x.device) == 0)
+            if (mask := self.mask_for(first.shape)) is not None:
+                # Unless they are given, positions count the padding on the left.
+                real = mask.to(first)
+                first = real & (first | F.pad(~real[:, :-1], (1, 0)))
+        self._first_tokens.expect(first)
+        return self._first_tokens.during(first, partial(forward, *args, **kwargs))
 
-    def _drop_losers(self, experts: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        x, index, weights = args
-        shapes = [shape for shape in self._shapes.values if math.prod(shape) == x.shape[0]]
-        index, weights, won = self(index, weights, shapes[0] if shapes else x.shape[:1])
-        self._winners.values[:] = [None]
-        if experts.config._experts_implementation == IMPLEMENTATION:
-            return x, index.where(won, self.num_experts), weights
-        # Other implementations run every choice, so each winner gets a row of its own.
-        tokens, ranks = won.nonzero().unbind(1)
-        if len(tokens) in (0, won.numel()):
-            return x, index, weights
-        self._winners.values[:] = [_Winners(tokens, len(x))]
-        return x[tokens], index[tokens, ranks, None], weights[tokens, ranks, None]
-
-    def _sum_winners(self, _: nn.Module, args: tuple[Tensor, ...], out: Tensor) -> Tensor:
-        if (winners := self._winners.values.pop()) is None:
-            return out
-        rows = out.to(torch.promote_types(out.dtype, torch.float32))
-        sums = rows.new_zeros(winners.total, out.shape[1]).index_add_(0, winners.tokens, rows)
-        return sums.to(out.dtype)
+    def _around_experts(
+        self,
+        experts: nn.Module,
+        forward: Callable[..., Tensor],
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+    ) -> Tensor:
+        index, weights, won = self(hidden_states, top_k_index, top_k_weights)
+        return run_winners(experts, forward, hidden_states, index, weights, won)
 
 
-def _block_of(model: nn.Module, name: str) -> tuple[nn.Module, int]:
-    """The nearest module around these experts that has a router, and that router's k."""
-    path = name
-    while path:
-        block = model.get_submodule(path := path.rpartition(".")[0])
-        for holder in (block, *block.children()):
+def _router_settings(around: list[nn.Module]) -> tuple[int, bool]:
+    """The k of the nearest router in the modules `around` experts, and whether it normalises."""
+    for block in around:
+        for router in (*block.children(), block):
             # Gemma's router reads its k from the config.
-            k = getattr(getattr(holder, "config", None), "top_k_experts", None)
-            if isinstance(k := getattr(holder, "top_k", k), int):
-                return block, k
-    raise ValueError(f"No router around {name!r} has a top_k. Pass the whole model.")
+            k = getattr(getattr(router, "config", None), "top_k_experts", None)
+            if isinstance(k := getattr(router, "top_k", k), int):
+                return k, bool(getattr(router, "norm_topk_prob", True))
+    raise ValueError("These experts have no router with a top_k beside them. Pass the whole model.")

@@ -14,8 +14,9 @@ def swap_experts(model: nn.Module) -> nn.Module:
     """Give a published MoE model our kernels and a dial. It works in place and returns `model`.
 
     Each block keeps its router, shared experts and weights, so outputs, gradients and auxiliary
-    loss stay the same. After `calibrate`, `set_compute` runs from 1 to k experts a token. Experts
-    that our kernels can't compute stay on transformers' own, with a warning, and get the dial too.
+    loss stay the same. After `calibrate` or `fit_gates`, `set_compute` runs from 1 to k experts a
+    token. Experts that our kernels can't compute stay on transformers' own, with a warning, and get
+    the dial too.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
