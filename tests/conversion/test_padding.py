@@ -111,6 +111,14 @@ def test_the_users_own_pooling_counts_and_their_batch_stays_as_it_was(forward, s
     assert_same(batch, before)
 
 
+def test_a_gap_in_the_mask_that_the_user_reads_is_run():
+    def read_the_gap(model, batch):
+        return model(**batch)[0][:, 4]
+
+    batch = unpadded() | {"attention_mask": torch.ones(9, 9).index_fill(1, torch.tensor(4), 0)}
+    assert sides(quickly(DENSE["llama"][0](), batch, forward=read_the_gap)) == [None] * 2
+
+
 class Translator(nn.Module):
     """One module with two streams of tokens, and a mask for the first."""
 

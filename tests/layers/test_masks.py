@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from architectures import DENSE
-from builders import DIM, gradients, make_layer, make_stack
+from builders import DIM, Stack, gradients, make_layer, make_stack
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -18,12 +18,14 @@ from bidroute import (
     BiddingRouter,
     FeedForwardExperts,
     MixtureOfExperts,
+    Routing,
     bind_mask,
     track,
     unbind_mask,
 )
+from bidroute.layers import Decision, RoutedLayer
 from bidroute.layers.base import routed_layers
-from bidroute.layers.masks import with_mask
+from bidroute.layers.masks import real_positions, with_mask
 
 MASK = torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1], [1, 1, 0, 0, 0]])
 
@@ -162,6 +164,23 @@ def test_a_stated_mask_overrides_the_bound_one_for_one_call(stated, count, compi
         torch.compile(run, fullgraph=True, backend="eager", disable=not compiled)()
     assert [layer.items for layer in usage.layers.values()] == [count, 10]
     assert items(model, x, MASK) == [10, 10]
+
+
+class Watching(RoutedLayer):
+    """A routed layer that is no mixture, and finds its padding by itself."""
+
+    def forward(self, x):
+        won = torch.ones(x.shape[:2].numel(), 1)
+        decision = Decision(Routing(won, won.bool(), won), x.shape[:2], MASK.flatten().bool(), [])
+        return self.taps.report(decision, False, x)
+
+
+def test_a_model_with_no_mixture_can_be_bound_and_knows_its_real_positions():
+    model = bind_mask(Stack(Watching(1)))
+    with real_positions(model) as real:
+        out = model(torch.randn(3, 5, DIM), MASK)
+    assert_close(real(out), out[MASK.bool()])
+    assert real(out[..., 0]).shape == (3, 5)  # They may be five logits.
 
 
 class TwoMasks(nn.Module):

@@ -49,11 +49,8 @@ def skippable(
         padded = [layouts[0] for layouts in candidates if layouts]
         found = []
         for layouts in candidates:
-            passed = []
-            for each in layouts:
-                sides: list[Side] = ["left", "right"]
-                if sides := [s for s in sides if _unread(each._replace(side=s), padded, run)]:
-                    passed.append(each._replace(side="both" if len(sides) == 2 else sides[0]))
+            sides = [(each, _unread_side(each, padded, run)) for each in layouts]
+            passed = [each._replace(side=side) for each, side in sides if side]
             if len(passed) == 2:  # One flattened sample looks the same in either layout.
                 passed = [each._replace(batch_first=None) for each in passed]
             found += passed[:1] if all(each == passed[0] for each in passed) else []
@@ -101,6 +98,18 @@ def _layouts(masked: Masked, run: Callable[[], Any]) -> Iterator[Masked]:
         ]
         if layers:
             yield masked._replace(layers=layers, batch_first=batch_first)
+
+
+def _unread_side(masked: Masked, padded: list[Masked], run: Callable[[], Any]) -> Side | None:
+    """The side whose padding nothing reads, if there is one."""
+
+    def unread(side: Side) -> bool:
+        return _unread(masked._replace(side=side), padded, run)
+
+    left, right = unread("left"), unread("right")
+    if left and right:
+        return "both" if unread("both") else None  # That covers gaps in the user's batch too.
+    return "left" if left else "right" if right else None
 
 
 def _unread(masked: Masked, padded: list[Masked], run: Callable[[], Any]) -> bool:

@@ -162,10 +162,8 @@ def real_positions(model: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
     seen: dict[tuple[int, ...], Tensor | None] = {}  # by the shape of the items
 
     def note(layer: RoutedLayer, decision: Decision) -> None:
-        if not layer.stated_mask.values:
+        if not layer.stated_mask.values:  # Else its items may have been rearranged.
             seen[tuple(decision.shape)] = decision.real
-        elif layer.bound_mask is not None:  # Its items may have been rearranged.
-            seen[tuple(decision.shape)] = layer.bound_mask.read(torch.Size(decision.shape))
 
     def select(output: Tensor) -> Tensor:
         shape = output.shape[:2]
