@@ -1,5 +1,4 @@
 import copy
-import json
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from bidroute import convert, restore, set_compute, track, unbind_mask
+from bidroute.layers import records
 from bidroute.layers.base import routed_layers
 
 PADDED = TEXT | {"pad_token_id": 0}
@@ -162,9 +162,7 @@ def test_a_mask_saved_as_an_argument_and_a_depth_opens():
     build = DENSE["llama"][0]
     state = quickly(build(), text()).state_dict()
     for key in [key for key in state if key.endswith("mixture.bidroute")]:
-        record = json.loads(bytes(state[key].tolist()))
-        old = json.dumps(record | {"mask": record["mask"][:2]}).encode()
-        state[key] = torch.tensor(list(old.ljust(len(state[key]))), dtype=torch.uint8)
+        state[key] = records.amended(state[key], mask=records.read(state[key])["mask"][:2])
     assert sides(restore(build(), state)) == ["both"] * 2
 
 
