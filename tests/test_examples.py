@@ -5,11 +5,12 @@ import runpy
 from pathlib import Path
 
 import cifar10_bidnet
+import cifar10_model
 import cifar10_training
 import convert_pretrained
-import datasets
+import hardware
+import image_data
 import language_model
-import numpy as np
 import pytest
 import supermask
 import torch
@@ -17,28 +18,11 @@ import transformers
 from architectures import DENSE
 from builders import assert_same
 from jsonargparse import auto_cli
-from PIL import Image
 from supermask_networks import Network
+from torch.utils.flop_counter import FlopCounterMode
 
 pytestmark = pytest.mark.own_device
 EXAMPLES = Path(__file__).parents[1] / "examples"
-
-
-@pytest.fixture(scope="module")
-def images(tmp_path_factory):
-    folder, random = tmp_path_factory.mktemp("images"), np.random.default_rng(0)
-    features = datasets.Features(img=datasets.Image(), label=datasets.ClassLabel(names=["a", "b"]))
-    for split, size in {"train": 200, "test": 48}.items():
-        pixels = random.integers(256, size=(size, 32, 32, 3), dtype=np.uint8)
-        columns = {"img": [Image.fromarray(p) for p in pixels], "label": [0, 1] * (size // 2)}
-        datasets.Dataset.from_dict(columns, features).to_parquet(folder / f"{split}.parquet")
-    return folder
-
-
-@pytest.fixture
-def text(tmp_path):
-    (tmp_path / "text.txt").write_text("a good film, [bold] and a bad one\n" * 400)
-    return tmp_path / "text.txt"
 
 
 def test_the_quickstart_gives_hard_inputs_more_compute():
@@ -61,8 +45,15 @@ def train_bidnet(mode, data, out, *more):
 @pytest.mark.parametrize("mode", ["dense", "topk", "softmax", "fitted"])
 def test_bidnet_trains_in_each_mode(mode, images, tmp_path):
     metrics = train_bidnet(mode, images, tmp_path)
-    assert 0 <= metrics["test_accuracy"] <= 1
-    assert metrics["test_macs"] > 0
+    model = cifar10_model.BidNet(mode, 4, 4, [4, 6, 8], 2).eval()
+    model.load_state_dict(torch.load(tmp_path / "model.pt"))
+    pixels, labels = image_data.load(str(images)).test
+    with FlopCounterMode(display=False) as counter, hardware.autocast():
+        accuracy = (model(pixels).argmax(-1) == labels).float().mean()
+    assert metrics["test_accuracy"] == pytest.approx(accuracy.item(), abs=1.5 / len(labels))
+    assert metrics["test_macs"] == pytest.approx(
+        counter.get_total_flops() / 2 / len(labels), rel=0.05
+    )
     assert (metrics["test_compute"] == 1) == (mode == "dense")
     assert len(list(tmp_path.glob("*.png"))) == 4
 
@@ -141,7 +132,7 @@ def test_a_pretrained_model_converts(name, measure, images, text, tmp_path):
 
 @pytest.mark.parametrize("network", ["fc", "conv2"])
 def test_the_supermask_comparisons_run(network, images, tmp_path):
-    steps = {"steps": 2, "ticket_steps": 1, "mask_steps": 2}
+    steps = {"steps": 40, "ticket_steps": 1, "mask_steps": 2}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(supermask, "UNTRAINED_KEEP", [0.5])
         patch.setitem(
@@ -149,7 +140,7 @@ def test_the_supermask_comparisons_run(network, images, tmp_path):
         )
         supermask.main(str(images), tmp_path, network, **steps, keep=(0.5,), seeds=1)
     metrics = json.loads((tmp_path / "metrics.json").read_text())
-    assert 0 <= metrics["criterion_accuracy"] <= 1
+    assert metrics["trained_accuracy"] > 0.9
     if network == "fc":
         assert 1 <= metrics["single_mask"]["flops"] / metrics["mask_experts"]["flops"] < 1.05
     assert metrics["curves"].keys() == {"criteria", "signs", "pruned weights", "untrained"}

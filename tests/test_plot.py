@@ -3,6 +3,7 @@ import io
 import pytest
 import torch
 
+import bidroute
 from bidroute import plot
 
 
@@ -34,3 +35,30 @@ def test_quality_sorts_its_points_and_keeps_names_as_text():
     (axes,) = rendered(plot.quality({r"_a $\nonsense$": [(2e6, 0.9), (1e6, 0.8)]}, log=True))
     assert list(axes.lines[0].get_ydata()) == [0.8, 0.9]
     assert len(axes.get_legend().get_texts()) == 1
+
+
+def tracked_tokens(length):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    model, x = torch.nn.TransformerEncoder(layer, 3).eval(), torch.randn(2, length, 8)
+    bidroute.convert(model, [x], target_compute=0.6, steps=2, route="tokens")
+    with bidroute.track(model) as usage:
+        model(x)
+    return usage
+
+
+@pytest.mark.parametrize("shown", [torch.rand(3, 8, 16), torch.rand(5, 18), ["$a$", *"bcdefghi"]])
+def test_joined_tokens_are_drawn_on_images_spectrograms_and_words(shown, tmp_path):
+    usage = tracked_tokens(9)
+    figure = plot.joined_tokens(usage, shown, sample=1)
+    figure.savefig(tmp_path / "joined.png")
+    left = [int(layer.won[1].sum()) for layer in usage.layers.values()]
+    titles = [f"block {depth}: {count} of 9 tokens" for depth, count in enumerate(left, 1)]
+    assert [axes.get_title() for axes in figure.axes] == titles
+
+
+@pytest.mark.parametrize(
+    ("shown", "message"), [(["a"], "each of 24 tokens"), (torch.rand(3, 3, 3), "square patches")]
+)
+def test_an_input_that_does_not_fit_the_tokens_is_named(shown, message):
+    with pytest.raises(ValueError, match=message):
+        plot.joined_tokens(tracked_tokens(24), shown)

@@ -1,4 +1,5 @@
 import gc
+import math
 import warnings
 
 import pytest
@@ -16,7 +17,7 @@ def train(model, steps, scale=1.0, batch=128, shift=0.0, **options):
     for _ in range(steps):
         train_step(model, controller, optimizer, torch.randn(batch, DIM) + shift, scale)
         computes.append(controller.compute)
-        assert 0 <= controller.lambda_compute < float("inf")
+        assert math.isfinite(controller.lambda_compute)
     return controller, torch.tensor(computes)
 
 

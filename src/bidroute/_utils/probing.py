@@ -1,11 +1,13 @@
 """Runs modules to learn about them, and leaves no trace."""
 
 import contextvars
+import copy
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -36,6 +38,12 @@ def frozen(model: nn.Module) -> Iterator[None]:
     finally:
         for parameter, flag in flags.items():
             parameter.requires_grad_(flag)
+
+
+def copy_sharing(model: nn.Module, instead: Mapping[Tensor, Tensor] | None = None) -> nn.Module:
+    """A copy in eval mode that shares the model's tensors, but for those with one `instead`."""
+    tensors = chain(model.parameters(), model.buffers())
+    return copy.deepcopy(model, {id(t): (instead or {}).get(t, t) for t in tensors}).eval()
 
 
 def uncompiled() -> AbstractContextManager[object]:

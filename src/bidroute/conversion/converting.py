@@ -1,24 +1,29 @@
 """`convert`: find, split, check, fit."""
 
-import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from itertools import chain
+from functools import partial
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bidroute._utils import checks
 from bidroute._utils.batches import Batches, Forward, call
-from bidroute._utils.probing import evaluating
-from bidroute.conversion.replacing import replace_layers
+from bidroute._utils.probing import copy_sharing
+from bidroute._utils.progress import say
+from bidroute.conversion.mixing import expert_budget, mix
+from bidroute.conversion.replacing import NothingToConvert, replace_layers
 from bidroute.conversion.surgery import unfuse
+from bidroute.conversion.tokens import add_auctions, fit_auctions, tune_blocks
 from bidroute.conversion.tuning import Tuner
 from bidroute.fitting.loop import fit
 from bidroute.fitting.losses import DISTANCES, main_tensor
-from bidroute.pricing.calibration import CALIBRATION_BATCHES
+from bidroute.fitting.task import Task
+from bidroute.layers import TokenAuction
+from bidroute.pricing import set_compute
+from bidroute.pricing.calibration import CALIBRATION_BATCHES, find_dial
 
+ROUTES = ("experts", "tokens", "both")
 _STATISTICS_BATCHES = 16
 
 
@@ -27,6 +32,7 @@ def convert(
     batches: Iterable[Any],
     *,
     target_compute: float,
+    route: str = "experts",
     steps: int = 200,
     tune_steps: int = 0,
     tune_lr: float = 1e-4,
@@ -36,19 +42,21 @@ def convert(
     forward: Forward = call,
     mask: str | None = "attention_mask",
 ) -> nn.Module:
-    """Turn the feed-forward layers of a trained `model` into bidding experts. Returns `model`.
+    """Let the MLPs of a trained `model` bid as experts, or its tokens bid to stay. Returns `model`.
 
     It works in place and needs no labels. The result is calibrated, with its dial at
     `target_compute`. After an error or Ctrl-C the model is as it was.
 
     Args:
-        model: Any module whose MLPs are made of linear layers.
+        model: Any module with MLPs made of linear layers, or with stacks of attention blocks.
         batches: A few thousand samples, in tensors, tuples of positional arguments or dicts of
             keyword arguments. They are shuffled, and repeated as needed.
         target_compute: The budget to fit for.
-        steps: How many batches to fit the bids on.
-        tune_steps: How many more to also tune the experts on, which helps at low budgets. With
-            none, compute 1 gives the original's outputs.
+        route: `"experts"` splits the MLPs. `"tokens"` runs whole blocks on fewer tokens. `"both"`
+            adds experts to those blocks, if they bring the output closer.
+        steps: How many batches to fit the bids on. Tokens' bids stop earlier, at 100,000 tokens.
+        tune_steps: How many more to also tune the experts or blocks on, which helps at low
+            budgets. With none, compute 1 gives the original's outputs.
         tune_lr: The peak learning rate of that tuning.
         layers: Names or `*` patterns of the modules to convert within. By default, all.
         num_experts: About how many experts to cut each layer into.
@@ -74,31 +82,84 @@ def convert(
     checks.whole("num_experts", num_experts)
     checks.number("tune_lr", tune_lr)
     checks.choice("loss", loss, DISTANCES)
+    checks.choice("route", route, ROUTES)
     data = Batches(batches, max(steps + tune_steps, CALIBRATION_BATCHES))
-    sample = data.sample(_STATISTICS_BATCHES)
-
-    def run(batch: Any) -> Any:
-        with torch.no_grad(), evaluating(model.modules()):
-            return forward(model, batch)
+    task = Task(model, data, forward, loss, target)
+    experts = partial(_route_experts, steps=steps, lr=tune_lr, num_experts=num_experts, mask=mask)
 
     with ExitStack() as undo:
         unfuse(model, undo)
-        teacher = _twin(model) if tune_steps else None
-        splits = replace_layers(model, run, sample, layers, num_experts, target, mask, undo)
-        if tune_steps and any(layer.bias.element_size() < 4 for layer, _ in splits):
-            raise ValueError(
-                "Tuning's small updates would vanish in 16-bit weights. Convert model.float(), "
-                "under torch.autocast if you like, and cast it back afterwards."
+        if route == "experts":
+            experts(task, layers, undo, tune_steps=tune_steps)
+        else:
+            with ExitStack() as trial:
+                stacks = add_auctions(task, layers, mask, trial)
+                auctions = [layer for stack in stacks.values() for layer in stack]
+                if tune_steps:
+                    _check_tunable(p for a in auctions for p in a.block.module.parameters())
+                sample, price = fit_auctions(task, auctions, steps)
+            # The auctions are off the blocks again, since experts are fitted on every token.
+            add_experts = partial(
+                experts, task._replace(target=expert_budget(target)), list(stacks)
             )
-        total, outputs = steps + tune_steps, main_tensor(run(sample[0])).shape[-1]
-        tuner = Tuner(splits, steps, tune_steps, tune_lr, outputs)
-        fit(model, data, target, total, loss, forward, teacher=teacher, companion=tuner)
+            if route == "tokens" or not _mixed(task, auctions, add_experts, sample, price, undo):
+                for auction in auctions:
+                    auction.attach(undo)
+            if tune_steps:
+                tune_blocks(task, auctions, sample, tune_steps, tune_lr, undo)
+            find_dial(model, sample, forward, target=target)
+            set_compute(model, target)
         undo.pop_all()
     return model
 
 
-def _twin(model: nn.Module) -> nn.Module:
-    """A copy in eval mode that shares the model's tensors."""
-    return copy.deepcopy(
-        model, {id(t): t for t in chain(model.parameters(), model.buffers())}
-    ).eval()
+def _route_experts(
+    task: Task,
+    names: Sequence[str] | None,
+    undo: ExitStack,
+    *,
+    steps: int,
+    tune_steps: int = 0,
+    lr: float,
+    num_experts: int,
+    mask: str | None,
+) -> None:
+    model, sample = task.model, task.batches.sample(_STATISTICS_BATCHES)
+    teacher = copy_sharing(model) if tune_steps else None
+    splits = replace_layers(model, task.run, sample, names, num_experts, task.target, mask, undo)
+    if tune_steps:
+        _check_tunable(split.layer.bias for split in splits)
+    tuner = Tuner(splits, steps, tune_steps, lr, main_tensor(task.run(sample[0])).shape[-1])
+    fit(task, steps + tune_steps, teacher=teacher, companion=tuner)
+
+
+def _mixed(
+    task: Task,
+    auctions: list[TokenAuction],
+    add_experts: Callable[[ExitStack], None],
+    sample: list[Any],
+    price: float,
+    undo: ExitStack,
+) -> bool:
+    """Attach the auctions beside experts, if there can be any and they help. Say whether."""
+    with ExitStack() as trial:
+        try:
+            add_experts(trial)
+        except NothingToConvert as error:
+            say(f"Tokens bid alone. {error}")
+            return False
+        for auction in auctions:
+            auction.attach(trial)
+        if not mix(task, auctions, sample, price):
+            say("Tokens bid alone: experts beside them keep the output no closer.")
+            return False
+        undo.enter_context(trial.pop_all())
+    return True
+
+
+def _check_tunable(weights: Iterable[Tensor]) -> None:
+    if any(weight.element_size() < 4 for weight in weights):
+        raise ValueError(
+            "Tuning's small updates would vanish in 16-bit weights. Convert model.float(), "
+            "under torch.autocast if you like, and cast it back afterwards."
+        )

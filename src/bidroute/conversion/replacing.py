@@ -20,7 +20,11 @@ from bidroute.fitting.losses import main_tensor
 from bidroute.layers.masks import bind
 
 # Rounding grows with depth, so a whole model may differ by more than one layer.
-_WHOLE_MODEL = 5
+WHOLE_MODEL = 5
+
+
+class NothingToConvert(ValueError):
+    """No feed-forward layer that can be replaced is where it was asked for."""
 
 
 def replace_layers(
@@ -49,7 +53,7 @@ def replace_layers(
         except (RuntimeError, AttributeError, ValueError, TypeError, IndexError) as error:
             return f"the model fails ({error})"
         dtype = _coarsest(model, layers[sites[0]].bias)
-        changed = mismatch(actual, expected, dtype) > _WHOLE_MODEL
+        changed = mismatch(actual, expected, dtype) > WHOLE_MODEL
         return "the output changes" if changed else None
 
     def attempt(group: list[Site]) -> list[Site]:
@@ -69,7 +73,7 @@ def replace_layers(
     done = attempt(sites) if sites else []
     reasons = "".join(f"\n  left {name}: {reason}" for name, reason in left.items())
     if not done:
-        raise ValueError(
+        raise NothingToConvert(
             "Found no feed-forward layer to convert: a linear layer, an activation that "
             f"FeedForwardExperts has, and another linear layer.{reasons}"
         )
@@ -122,7 +126,7 @@ def _choose(
                 s for s in sites for m in (*s.ups, s.down) if fnmatchcase(f"{m}.", f"{name}.*")
             }
             if not within:
-                raise ValueError(
+                raise NothingToConvert(
                     f"layers names {name!r}, and no feed-forward layer that ran is in it. They end "
                     f"in: {', '.join(site.down for site in sites) or 'none'}"
                 )

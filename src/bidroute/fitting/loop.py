@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from bidroute._utils import checks
 from bidroute._utils.batches import Batches, Forward, call
-from bidroute._utils.probing import evaluating, frozen, uncompiled
 from bidroute._utils.progress import progress
 from bidroute.fitting.losses import DISTANCES, distance
 from bidroute.fitting.students import Student, masks, teach
+from bidroute.fitting.task import Task
 from bidroute.layers import MixtureOfExperts
 from bidroute.layers.taps import ROUTERS
 from bidroute.pricing import set_compute
@@ -84,17 +84,13 @@ def fit_bids(
     options: dict[str, Any] = {"lr": lr, "noise": noise, "straight_through": straight_through}
     priced_market(model)
     data = Batches(batches, max(checks.whole("steps", steps, 2), CALIBRATION_BATCHES))
-    fit(model, data, target_compute, steps, loss, forward, **options)
+    fit(Task(model, data, forward, loss, target_compute), steps, **options)
     return model
 
 
 def fit(
-    model: nn.Module,
-    batches: Batches,
-    target_compute: float,
+    task: Task,
     steps: int,
-    loss: Loss,
-    forward: Forward,
     *,
     lr: float = 1e-2,
     noise: float = 0.3,
@@ -103,6 +99,7 @@ def fit(
     companion: Companion | None = None,
 ) -> None:
     """`fit_bids`, with another `teacher` than the model itself, and a `companion`."""
+    model, batches, forward, loss, target_compute = task
     market = priced_market(model)
     target = market.check_budget("target_compute", target_compute)
     if not callable(loss):
@@ -120,7 +117,7 @@ def fit(
 
     price = 0.0
     with _restored_on_error(market):
-        with _auditioning(model, students):
+        with task.training(), _auditioning(students):
             for step, batch in enumerate(progress(batches.shuffled(steps), steps, "fitting bids")):
                 pace = min(1, (step + 1) / 10, 2 - 2 * step / steps)
                 others = [p.requires_grad_() for p in companion.prepare(step)] if companion else []
@@ -182,16 +179,9 @@ def _gradients(loss: Tensor, others: list[Tensor], students: list[Student]) -> l
 
 
 @contextmanager
-def _auditioning(model: nn.Module, students: list[Student]) -> Iterator[None]:
-    """Freeze the model, and let the students route in this thread."""
-    with (
-        frozen(model),
-        evaluating(model.modules()),
-        uncompiled(),
-        torch.enable_grad(),
-        ROUTERS.holding({student.layer.taps: student for student in students}),
-        ExitStack() as stack,
-    ):
+def _auditioning(students: list[Student]) -> Iterator[None]:
+    """Let the students route, in this thread."""
+    with ROUTERS.holding({each.layer.taps: each for each in students}), ExitStack() as stack:
         for student in students:
             stack.enter_context(student.layer.taps.listening(student.note))
         yield

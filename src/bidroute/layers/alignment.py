@@ -11,7 +11,7 @@ from bidroute.layers.padding import as_real
 # The padding that may be skipped: all of it, or that before or after a sample's real tokens.
 Side: TypeAlias = Literal["both", "left", "right"]
 
-_HIDDEN = -1e4  # An additive mask this low leaves a key no weight.
+HIDDEN = -1e4  # An additive mask this low leaves a key no weight.
 
 
 def real_tokens(arguments: Mapping[str, Any], name: str, side: Side = "both") -> Tensor | None:
@@ -24,7 +24,7 @@ def real_tokens(arguments: Mapping[str, Any], name: str, side: Side = "both") ->
         return None
     if not marks_padding(name):
         return on_side(as_real(mask), side)
-    return on_side(mask > _HIDDEN if mask.is_floating_point() else mask == 0, side)
+    return on_side(mask > HIDDEN if mask.is_floating_point() else mask == 0, side)
 
 
 def marks_padding(name: str) -> bool:
@@ -78,7 +78,7 @@ def _beside_a_cache(
         return None
     if mask.ndim == 4:
         # `generate` expands the mask for a static cache. Padding on the left attends to nothing.
-        attends = mask > _HIDDEN if mask.is_floating_point() else mask != 0
+        attends = mask > HIDDEN if mask.is_floating_point() else mask != 0
         return on_side(attends.any(-1).any(1), side)
     if mask.ndim != 2:
         return None

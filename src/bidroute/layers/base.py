@@ -56,6 +56,7 @@ class RoutedLayer(Recorded):
     """
 
     bills_itself = True  # So `probe` leaves it out of the FLOPs of a module around it.
+    length_first = False  # whether it reports as [batch, length] what it got the other way round
 
     def __init__(self, num_experts: int) -> None:
         super().__init__(extra_bytes=26 * num_experts)  # room for a cost of each, as JSON
@@ -102,6 +103,14 @@ class RoutedLayer(Recorded):
 
     def revive(self, shares: Tensor) -> None:
         """Help starving experts, given each one's share of a `balanced` load. An even one is 1."""
+
+    def carriers(self, decision: Decision) -> Tensor | None:
+        """For a layer that joins items, the place of the one that carries each."""
+        return None
+
+    def origins(self, decision: Decision) -> Tensor | None:
+        """If it is known, the item that each item of a nested layer stands for, all flattened."""
+        return None
 
     def bill(self, decision: Decision) -> Bill:
         """The FLOPs of one call."""

@@ -89,7 +89,7 @@ class CostMeter:
     def _remembered(
         self, name: str, part: nn.Module, item: Item, measure: Callable[[Tensor], T]
     ) -> T:
-        structure = _structure(part)
+        structure = structure_of(part)
         known = self._measured.get((name, item))
         if known is None or known[0] != structure:
             example = torch.zeros(1, *item.shape, dtype=item.dtype, device="cpu")
@@ -98,7 +98,7 @@ class CostMeter:
         return found
 
 
-def _structure(part: nn.Module) -> list[object]:
+def structure_of(part: nn.Module) -> list[object]:
     """What changes when a module in `part` is replaced or resized."""
     modules = modules_in(part)
     return [*modules, *(p.shape for m in modules for p in m._parameters.values() if p is not None)]
@@ -113,9 +113,14 @@ def _measure(experts: Experts, example: Tensor) -> Costs:
     )
 
 
-def nested_flops(module: nn.Module, x: Tensor, run: Callable[[Tensor], Any] | None = None) -> float:
-    """What the routed layers in `module` would take in full, for the input `x`."""
-    layers = {each for each in module.modules() if isinstance(each, RoutedLayer)}
+def nested_flops(
+    module: nn.Module,
+    x: Tensor,
+    run: Callable[[Tensor], Any] | None = None,
+    but: nn.Module | None = None,
+) -> float:
+    """What the routed layers in `module`, `but` one, would take in full, for the input `x`."""
+    layers = {each for each in module.modules() if isinstance(each, RoutedLayer)} - {but}
     total = 0.0
 
     def note(layer: RoutedLayer, decision: Decision) -> None:

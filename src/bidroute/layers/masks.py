@@ -162,7 +162,9 @@ def real_positions(model: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
     seen: dict[tuple[int, ...], Tensor | None] = {}  # by the shape of the items
 
     def note(layer: RoutedLayer, decision: Decision) -> None:
-        if not layer.stated_mask.values:  # Else its items may have been rearranged.
+        if layer.length_first and decision.real is not None:
+            seen[tuple(decision.shape)[::-1]] = decision.real.view(*decision.shape).T
+        elif not layer.stated_mask.values:  # Else its items may have been rearranged.
             seen[tuple(decision.shape)] = decision.real
 
     def select(output: Tensor) -> Tensor:

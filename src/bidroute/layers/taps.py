@@ -42,6 +42,11 @@ class SamplePrices(NamedTuple):
     prices: list[float]
     dim: int  # the dimension of the items that counts samples
 
+    def of(self, rows: list[int], batch_size: int) -> "SamplePrices":
+        """The prices of some rows of a batch."""
+        prices = self.for_items((batch_size,), torch.device("cpu"))[rows, 0]
+        return self._replace(prices=prices.tolist())
+
     def for_items(self, shape: Sequence[int], device: torch.device) -> Tensor:
         """[items, 1]. A sample may fill several rows in a run, as beams and flattened tokens do."""
         samples, dim = len(self.prices), min(self.dim, len(shape) - 1)

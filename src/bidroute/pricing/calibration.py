@@ -16,7 +16,7 @@ from bidroute._utils.batches import Batches, Forward, call
 from bidroute._utils.probing import evaluating
 from bidroute.pricing.demand import LOG_MAX_PRICE, Curve, Demand, demand_at, sum_over_ranks
 from bidroute.pricing.fingerprint import stamp
-from bidroute.pricing.market import priced_market
+from bidroute.pricing.market import Market, priced_market
 from bidroute.routers.auction import DIAL_POINTS, MAX_PRICE
 
 # How many batches fitting and tuning end by calibrating on.
@@ -79,34 +79,16 @@ def find_dial(
 ) -> None:
     """`calibrate`, alone unless `gather` sums counts over ranks, and most exact at `target`."""
     market = priced_market(model)
-
-    def run(price: float) -> Demand:
-        with evaluating(model.modules()), demand_at(market, price) as demand:
-            for batch in sample:
-                forward(model, batch)
-        if gather:
-            gather(demand.counts)
-        if demand.empty:
-            raise ValueError("No real item with finite bids reached a routed layer in batches.")
-        return demand
-
-    def sounding(log_price: float, demand: Demand) -> _Sounding:
-        curve = Curve(*(each.cpu() for each in demand.curve()))
-        return _Sounding(log_price, demand.compute.item(), curve)
-
+    run = partial(_run, model, market, sample, forward, gather)
     with ExitStack() as undo:
         if (free := run(0)).tied:
             for auction in market.auctions.values():
                 undo.callback(auction.tiebreak.copy_, auction.tiebreak.clone())
                 auction.break_ties(free.tied)
             free = run(0)
-        soundings = [sounding(LOG_MAX_PRICE, run(MAX_PRICE)), sounding(-LOG_MAX_PRICE, free)]
-        low, high = (each.compute for each in soundings)
-        for left in range(_SOUNDINGS, 0, -1):
-            aim = target if target is not None and left <= 2 else _widest_gap(soundings)
-            log_price = _join(soundings).log_price(aim).item()
-            soundings.append(sounding(log_price, run(math.exp(log_price))))
-            soundings.sort(key=lambda each: -each.log_price)
+        aims = [None] * _SOUNDINGS if target is None else [None] * (_SOUNDINGS - 2) + [target] * 2
+        soundings = _sound(run, free, aims)
+        low, high = soundings[0].compute, soundings[-1].compute
         shares = torch.linspace(0, 1, DIAL_POINTS, dtype=torch.float32, device="cpu") ** 2
         budgets = low + (high - low) * shares
         log_prices = _join(soundings).log_price(budgets)
@@ -116,6 +98,50 @@ def find_dial(
         auction.dial.copy_(torch.stack([budgets, log_prices + math.log(market.rates[layer])]))
         auction.calibrated.fill_(1)
         auction.reading = None
+
+
+@torch.no_grad()
+def find_price(model: nn.Module, sample: Sequence[Any], forward: Forward, target: float) -> float:
+    """The market's price for one budget, from fewer runs than a whole dial takes."""
+    run = partial(_run, model, priced_market(model), sample, forward, None)
+    return math.exp(_join(_sound(run, run(0), [target] * 3)).log_price(target))
+
+
+def _run(
+    model: nn.Module,
+    market: Market,
+    sample: Sequence[Any],
+    forward: Forward,
+    gather: Callable[[Tensor], object] | None,
+    price: float,
+) -> Demand:
+    with evaluating(model.modules()), demand_at(market, price) as demand:
+        for batch in sample:
+            forward(model, batch)
+    if gather:
+        gather(demand.counts)
+    if demand.empty:
+        raise ValueError("No real item with finite bids reached a routed layer in batches.")
+    return demand
+
+
+def _sound(
+    run: Callable[[float], Demand], free: Demand, aims: Sequence[float | None]
+) -> list[_Sounding]:
+    """Soundings from dear to `free`: one for each budget of `aims`, or for None the least known."""
+
+    def sounding(log_price: float, demand: Demand) -> _Sounding:
+        curve = Curve(*(each.cpu() for each in demand.curve()))
+        return _Sounding(log_price, demand.compute.item(), curve)
+
+    soundings = [sounding(LOG_MAX_PRICE, run(MAX_PRICE)), sounding(-LOG_MAX_PRICE, free)]
+    for aim in aims:
+        log_price = (
+            _join(soundings).log_price(_widest_gap(soundings) if aim is None else aim).item()
+        )
+        soundings.append(sounding(log_price, run(math.exp(log_price))))
+        soundings.sort(key=lambda each: -each.log_price)
+    return soundings
 
 
 def _widest_gap(soundings: list[_Sounding]) -> float:

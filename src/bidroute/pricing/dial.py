@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from bidroute._utils import checks
 from bidroute._utils.probing import modules_in
+from bidroute.layers import MixtureOfExperts
 from bidroute.layers.base import RoutedLayer, nested_layers
 from bidroute.layers.taps import PRICES, SamplePrices
 from bidroute.pricing.fingerprint import outgrown
@@ -88,7 +89,7 @@ def budget(model: nn.Module, compute: float | Tensor) -> AbstractContextManager[
 
     if compute.ndim > 1 or len(compute) == 0:
         raise ValueError(f"compute must hold one budget a sample, got shape {list(compute.shape)}")
-    if nested_layers(m for m in modules if isinstance(m, RoutedLayer)) & readings.keys():
+    if nested_layers(m for m in modules if isinstance(m, MixtureOfExperts)) & readings.keys():
         raise ValueError(
             "A routed layer inside another's expert cannot tell which sample an item is from. "
             "Pass one number, and run each budget's samples as a batch of their own."

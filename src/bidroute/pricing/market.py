@@ -86,7 +86,9 @@ def check_reach(name: str, budget: float, low: float, high: float, all_priced: b
     """Raise unless `budget` is from `low` to `high`, to the digits that the error shows."""
     if low * (1 - 1e-3) <= budget <= high * (1 + 1e-3):
         return
-    remedy = "Lower min_experts" if budget < low else "Raise max_experts, or a gate's k"
+    remedy = (
+        "Lower min_experts, or ask for more" if budget < low else "Raise max_experts, or a gate's k"
+    )
     if not all_priced:
         remedy = (
             "Top-k and dense layers ignore the price: change k, or use BiddingRouter, whose "

@@ -16,6 +16,8 @@ class _Call(NamedTuple):
     won: Tensor  # [..., experts]
     items: int
     bill: Bill  # [...]
+    carriers: Tensor | None  # [...]
+    origins: Tensor | None
 
 
 class _Totals:
@@ -88,11 +90,39 @@ class LayerUsage(_Totals):
         bills = (call.bill for call in self._calls)
         return _join([b.experts + b.router + b.shared for b in bills] or [torch.zeros(0)])
 
+    @property
+    def carriers(self) -> Tensor | None:
+        """[batch, length], the place of the token that carries each, or -1 for padding.
+
+        It is None unless this layer is a token auction that has run.
+        """
+        found = [call.carriers for call in self._calls if call.carriers is not None]
+        return _join(found) if found else None
+
+    def _spread(self, nested: "LayerUsage") -> Tensor | None:
+        """A nested layer's `item_flops`, by this layer's items, if it knows which those are."""
+        origins, start = [], 0
+        for call in self._calls:
+            if call.origins is None:
+                return None
+            origins.append(call.origins.cpu() + start)
+            start += call.bill.dense.numel()
+        own, index = self.item_flops, torch.cat(origins)
+        theirs = torch.cat(
+            [(c.bill.experts + c.bill.router + c.bill.shared).flatten() for c in nested._calls]
+        )
+        return (
+            own.new_zeros(start).index_add_(0, index, theirs).view_as(own)
+            if len(index) == len(theirs)
+            else None
+        )
+
     def _record(self, decision: Decision) -> None:
         won, shape = decision.routing.won, tuple(decision.shape) or (1,)
         items = len(won) if decision.real is None else int(decision.real.sum())
         bill = Bill(*(flops.view(shape) for flops in self._layer.bill(decision)))
-        self._calls.append(_Call(won.reshape(*shape, won.shape[1]), items, bill))
+        won, carriers = won.reshape(*shape, won.shape[1]), self._layer.carriers(decision)
+        self._calls.append(_Call(won, items, bill, carriers, self._layer.origins(decision)))
 
     def _total(self, part: str) -> float:
         return math.fsum(getattr(call.bill, part).sum().item() for call in self._calls)
@@ -113,6 +143,11 @@ class Usage(_Totals):
     def item_flops(self) -> Tensor:
         """Each item's FLOPs in all layers, such as [batch, length] for a language model."""
         flops = {name: layer.item_flops for name, layer in self.layers.items() if layer._calls}
+        for outer in (self.layers[name] for name in flops):
+            inside = nested_layers([outer._layer])
+            for name in (name for name in flops if self.layers[name]._layer in inside):
+                spread = outer._spread(self.layers[name])
+                flops[name] = flops[name] if spread is None else spread
         shapes = {name: list(layer.shape) for name, layer in flops.items()}
         if len({tuple(shape) for shape in shapes.values()}) > 1:
             raise ValueError(

@@ -6,6 +6,7 @@ from bidroute.routers.bidding import BiddingRouter
 from bidroute.routers.dense import DenseRouter
 from bidroute.routers.gate import GateRouter
 from bidroute.routers.priced import PricedRouter
+from bidroute.routers.tokens import TokenBidder
 from bidroute.routers.topk import TopKRouter
 
 __all__ = [
@@ -16,5 +17,6 @@ __all__ = [
     "PricedRouter",
     "Router",
     "Routing",
+    "TokenBidder",
     "TopKRouter",
 ]

@@ -105,8 +105,8 @@ class Auction(FullPrecisionBuffers):
         costs = None if self.meter is None else self.meter.relative(self.price.device)
         return Terms(self.price, costs)
 
-    def forward(self, bids: Tensor) -> Tensor:
-        price, costs = self.terms
+    def forward(self, bids: Tensor, terms: Terms | None = None) -> Tensor:
+        price, costs = terms or self.terms
         limits = self.limits(bids, costs)
         won = ~(limits < price)  # So a NaN wins, and shows in its item's output.
         if self.max_experts < self.num_experts:

@@ -1,23 +1,12 @@
-"""Plots of training, budgets and usage. Needs the extra `plot`.
-
-Each function returns a matplotlib `Figure`; call its `savefig`. None touches pyplot's state.
-"""
+"""Curves of training and quality, and the experts' usage."""
 
 from collections.abc import Mapping, Sequence
 
 import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 from torch import Tensor
-
-try:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "bidroute.plot needs matplotlib. Install bidroute with its extra, [plot]."
-    ) from error
-
-__all__ = ["budget", "expert_usage", "quality", "training_curves"]
 
 
 def training_curves(curves: Mapping[str, Sequence[float]], *, xlabel: str = "epoch") -> Figure:

@@ -1,0 +1,219 @@
+"""The models that tokens.py converts, with their data and their measures of quality."""
+
+import wave
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import datasets
+import jiwer
+import numpy as np
+import torch
+import transformers as tf
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+Batch = dict[str, Tensor]
+Run = Callable[[nn.Module, Batch], Any]
+
+
+@dataclass
+class Task:
+    model: nn.Module
+    fitting: list[Batch]
+    judged: dict[str, list[Batch]]
+    answer: Run
+    score: Callable[
+        [list[Any], list[Any]], dict[str, float]
+    ]  # of our answers and the stock model's
+    timed: dict[str, tuple[Run, list[Batch]]]
+    shown: Any  # what the first sample of the first judged batch stands for
+
+
+def logits(model: nn.Module, batch: Batch) -> Tensor:
+    output = model(**batch)
+    return getattr(output, "logits", output)
+
+
+def halves(rows: Any, split: str) -> tuple[Any, Any]:
+    """Rows to fit on and to judge on. Settings are chosen on the last quarter of train."""
+    train = rows["train"]
+    if split == "test":
+        return train, rows["test"]
+    cut = len(train) * 3 // 4
+    return train[:cut], train[cut:]
+
+
+def photos(name: str, data: str, split: str, samples: int) -> Task:
+    """`data` has the columns image and label, an ImageNet index."""
+    model = (
+        timm_vit(name)
+        if name.startswith("timm/")
+        else tf.ViTForImageClassification.from_pretrained(name)
+    )
+    size = model.config.image_size
+    fitting, judged = halves({k: list(v) for k, v in datasets.load_dataset(data).items()}, split)
+    labels = torch.tensor([row["label"] for row in judged[:samples]])
+
+    def batches(rows: list[Any], count: int) -> list[Batch]:
+        pixels = torch.from_numpy(np.stack([row["image"].convert("RGB") for row in rows]))
+        edge = (pixels.shape[1] - size) // 2
+        pixels = pixels[:, edge : edge + size, edge : edge + size].permute(0, 3, 1, 2)
+        return [{"pixel_values": part.contiguous() / 127.5 - 1} for part in pixels.split(count)]
+
+    def score(ours: list[Tensor], stock: list[Tensor]) -> dict[str, float]:
+        q, p = (torch.cat(each).log_softmax(-1) for each in (ours, stock))
+        kl, right = (p.exp() * (p - q)).sum(-1), q.argmax(-1) == labels
+        return {
+            "accuracy": 100 * right.float().mean().item(),
+            "KL": kl.mean().item(),
+            "median KL": kl.median().item(),
+        }
+
+    eights = batches(judged[:samples], 8)
+    timed = {"batch 8": (logits, eights), "batch 1": (logits, batches(judged[:64], 1))}
+    return Task(
+        model,
+        batches(fitting, 4),
+        {"photos": eights},
+        logits,
+        score,
+        timed,
+        eights[0]["pixel_values"][0],
+    )
+
+
+def timm_vit(name: str) -> nn.Module:
+    """The weights of one of timm's ViTs in transformers' class, which needs no torchvision."""
+    renames = {
+        "cls_token": "vit.embeddings.cls_token",
+        "pos_embed": "vit.embeddings.position_embeddings",
+        "patch_embed.proj": "vit.embeddings.patch_embeddings.projection",
+        "blocks": "vit.encoder.layer",
+        "norm1": "layernorm_before",
+        "norm2": "layernorm_after",
+        "attn.proj": "attention.output.dense",
+        "mlp.fc1": "intermediate.dense",
+        "mlp.fc2": "output.dense",
+        "head": "classifier",
+    }
+    weights = {}
+    for key, tensor in load_file(hf_hub_download(name, "model.safetensors")).items():
+        for theirs, ours in renames.items():
+            key = key.replace(theirs, ours)
+        if "attn.qkv" in key:
+            for part, third in zip(["query", "key", "value"], tensor.chunk(3), strict=True):
+                weights[key.replace("attn.qkv", f"attention.attention.{part}")] = third.clone()
+        else:
+            weights[f"vit.layer{key}" if key.startswith("norm.") else key] = tensor
+    dim = weights["classifier.weight"].shape[1]
+    sizes = {"hidden_size": dim, "intermediate_size": 4 * dim, "num_attention_heads": dim // 64}
+    with TemporaryDirectory() as folder:
+        tf.ViTConfig(**sizes, num_labels=1000, layer_norm_eps=1e-6).save_pretrained(folder)
+        save_file(weights, Path(folder) / "model.safetensors")
+        return tf.ViTForImageClassification.from_pretrained(folder)
+
+
+def speech(name: str, data: str, split: str, samples: int) -> Task:
+    """`data` has the folders train and test, of 16-bit English WAV files at 16 kHz."""
+    model, processor = (
+        tf.WhisperForConditionalGeneration.from_pretrained(name),
+        tf.AutoProcessor.from_pretrained(name),
+    )
+    window = processor.feature_extractor.n_samples
+
+    def read(path: Path) -> np.ndarray:
+        with wave.open(str(path)) as file:
+            return np.frombuffer(file.readframes(-1), np.int16) / 32768
+
+    def hear(clips: list[np.ndarray]) -> list[Batch]:
+        return [dict(processor(clip, sampling_rate=16000, return_tensors="pt")) for clip in clips]
+
+    def full(clips: list[np.ndarray]) -> list[np.ndarray]:
+        joined = np.concatenate(clips)
+        return [
+            joined[at : at + window] for at in range(0, max(len(joined) - window, 0) + 1, window)
+        ]
+
+    def transcribe(model: nn.Module, batch: Batch) -> Tensor:
+        options = {"language": "en", "return_dict_in_generate": True}
+        return model.generate(batch["input_features"], **options).sequences
+
+    def score(ours: list[Tensor], stock: list[Tensor]) -> dict[str, float]:
+        texts = (
+            [processor.decode(ids[0], skip_special_tokens=True) for ids in each]
+            for each in (stock, ours)
+        )
+        theirs, mine = (
+            jiwer.RemovePunctuation()([text.lower() for text in each]) for each in texts
+        )
+        return {
+            "words changed, %": 100 * jiwer.wer(theirs, mine),
+            "words": len(" ".join(theirs).split()),
+        }
+
+    clips = {
+        part: [read(p) for p in sorted(Path(data, part).glob("*.wav"))]
+        for part in ("train", "test")
+    }
+    fitting, judged = halves(clips, split)
+    fitting = [
+        b | {"decoder_input_ids": transcribe(model, b)[:, :-1]}
+        for b in hear(fitting + full(fitting))
+    ]
+    sets = {"clips": hear(judged[:samples]), "30 s of speech": hear(full(judged[:samples]))}
+    timed: dict[str, tuple[Run, list[Batch]]] = {}
+    for title, batches in sets.items():
+        timed[f"encoder, {title}"] = lambda m, b: m.model.encoder(b["input_features"]), batches
+        timed[f"transcribing, {title}"] = transcribe, batches
+    return Task(
+        model, fitting, sets, transcribe, score, timed, sets["clips"][0]["input_features"][0]
+    )
+
+
+def reranking(name: str, data: str, split: str, samples: int) -> Task:
+    """`data` has the columns question and context. A batch is a question and its 32 candidates."""
+    model, tokenizer = (
+        tf.AutoModelForSequenceClassification.from_pretrained(name),
+        tf.AutoTokenizer.from_pretrained(name),
+    )
+    fitting, judged = halves({k: list(v) for k, v in datasets.load_dataset(data).items()}, split)
+
+    def batches(rows: list[Any], questions: int, candidates: int) -> list[Batch]:
+        """Each question's own paragraph, then those that share the most rare words with it."""
+        contexts = list(dict.fromkeys(row["context"] for row in rows))
+        words = [set(tokenizer.tokenize(context)) for context in contexts]
+        found = []
+        for row in rows[:: max(len(rows) // questions, 1)][:questions]:
+            asked = set(tokenizer.tokenize(row["question"]))
+            rarity = {word: 1 / max(sum(word in each for each in words), 1) for word in asked}
+            overlap = {
+                c: sum(rarity[w] for w in sorted(asked & each))
+                for c, each in zip(contexts, words, strict=True)
+            }
+            best = sorted(contexts, key=lambda c: (c != row["context"], -overlap[c]))[:candidates]
+            options = {"padding": True, "truncation": True, "return_tensors": "pt"}
+            found.append(dict(tokenizer([row["question"]] * len(best), best, **options)))
+        return found
+
+    def score(ours: list[Tensor], stock: list[Tensor]) -> dict[str, float]:
+        ranks = torch.stack([(each >= each[0]).sum() for each in ours])
+        pairs = torch.cat([torch.cat(ours), torch.cat(stock)], 1).T
+        return {
+            "mean reciprocal rank": (1 / ranks).mean().item(),
+            "correlation": pairs.corrcoef()[0, 1].item(),
+        }
+
+    test = batches(judged, samples, 32)
+    alone = [{k: v[:1, : b["attention_mask"][0].sum()] for k, v in b.items()} for b in test]
+    timed = {"batch 32": (logits, test), "batch 1": (logits, alone)}
+    shown = tokenizer.convert_ids_to_tokens(test[0]["input_ids"][0])
+    return Task(
+        model, batches(fitting, len(fitting), 4), {"questions": test}, logits, score, timed, shown
+    )
+
+
+TASKS = {"photos": photos, "speech": speech, "reranking": reranking}

@@ -1,0 +1,66 @@
+"""What a block costs for a token, which depends on how many it attends to."""
+
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from bidroute._utils.probing import probe
+from bidroute.layers.base import RoutedLayer
+from bidroute.layers.costs import nested_flops, structure_of
+from bidroute.layers.masks import with_mask
+from bidroute.layers.tokens.blocks import NAME, Block
+
+Tokens = TypeVar("Tokens", float, Tensor)
+
+
+class BlockCosts(NamedTuple):
+    """FLOPs for one token."""
+
+    alone: float
+    each_key: float
+    nested: float  # of the routed layers in the block, in full
+
+    def own(self, tokens: Tokens) -> Tokens:
+        """In a sequence of so many `tokens`, less the routed layers, which bill themselves."""
+        return self.alone + self.each_key * tokens
+
+    def full(self, tokens: Tokens) -> Tokens:
+        """With the routed layers."""
+        return self.own(tokens) + self.nested
+
+
+class BlockMeter:
+    """Measures a block at two lengths, and again when a module in it has changed."""
+
+    def __init__(self, block: Block, dim: int) -> None:
+        self._block, self._dim = block, dim
+        self._known: tuple[list[object], BlockCosts] | None = None
+
+    @property
+    def nested(self) -> list[RoutedLayer]:
+        """The routed layers in the block, besides its own auction."""
+        parts = (child for name, child in self._block.module.named_children() if name != NAME)
+        return [m for part in parts for m in part.modules() if isinstance(m, RoutedLayer)]
+
+    @property
+    def costs(self) -> BlockCosts:
+        module = self._block.module
+        structure = structure_of(module)
+        if self._known is None or self._known[0] != structure:
+            self._known = structure, self._measure()
+        return self._known[1]
+
+    def _measure(self) -> BlockCosts:
+        block, module = self._block, self._block.module
+
+        def run(x: Tensor) -> object:
+            return with_mask(self.nested, None, block.run, x, None, {})
+
+        zeros = partial(torch.zeros, dtype=torch.float32, device="cpu")
+        short, long = (probe(module, zeros(1, n, self._dim), run)[1] / n for n in (4, 8))
+        nested = (
+            nested_flops(module, zeros(1, 4, self._dim), run, but=getattr(module, NAME, None)) / 4
+        )
+        return BlockCosts(2 * short - long, (long - short) / 4, nested)

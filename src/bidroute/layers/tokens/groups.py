@@ -1,0 +1,180 @@
+"""Which tokens of a batch are left, in groups of samples of about one length."""
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# One more call of a block takes about as long as this many more tokens, on a CPU.
+_CALL_TOKENS = 32
+
+
+class Group(NamedTuple):
+    """Samples that go through a block together. Each one's tokens come first, then filler."""
+
+    samples: Tensor  # [b], their rows of the batch
+    places: Tensor  # [b, n], where each token lies among its sample's L
+    sizes: Tensor  # [b, n], how many of the input's tokens each carries; 0 for filler
+    owners: Tensor  # [b, L], which of the n carries each token of the input
+    counts: list[int] | None  # each sample's tokens; unknown in a traced graph
+    batch_size: int
+    joined: bool = False  # whether any token may carry another
+
+    @property
+    def ragged(self) -> bool:
+        """Whether it may hold filler."""
+        return self.counts is None or min(self.counts) < self.sizes.shape[1]
+
+    @property
+    def totals(self) -> Tensor:
+        """[b], each sample's tokens."""
+        return (self.sizes > 0).sum(1)
+
+    @property
+    def flat_places(self) -> Tensor:
+        """[b, n], where each token lies among the batch's B × L."""
+        return self.places.add(self.samples[:, None], alpha=self.owners.shape[1])
+
+    def may_exceed(self, tokens: int) -> bool:
+        """Whether a sample may have more tokens than this."""
+        if self.counts is not None:
+            return max(self.counts) > tokens
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        return not statically_known_true(self.owners.shape[1] <= tokens)
+
+    def may_fall_to(self, tokens: int) -> bool:
+        """Whether a sample may have no more tokens than this."""
+        return self.counts is None or min(self.counts) <= tokens
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Its tokens [b, n, D], from the batch's `x` [B, L, D]."""
+        rows = x.flatten(0, 1).index_select(0, self.flat_places.flatten())
+        return rows.view(*self.places.shape, x.shape[2])
+
+    def keeping(self, keep: Tensor, carriers: Tensor | None = None) -> tuple["Group", Tensor]:
+        """Return the group of the tokens to `keep` [b, n], and where in it each token goes.
+
+        `carriers` [b, n] says which token carries each from now on. Without, the rest are padding.
+        """
+        ranks = keep.cumsum(1)
+        width: Any
+        if torch.compiler.is_compiling():
+            # With filler up to 4 tokens, no later operator has a special case to guard against.
+            counts, width = None, ranks[:, -1].max().clamp(min=4).item()
+            torch._check(width >= 4)
+        else:
+            counts = ranks[:, -1].tolist()
+            width = max(*counts, 1)
+        slots = (ranks - 1).clamp_(min=0)
+        slots = slots if carriers is None else slots.gather(1, carriers)
+
+        def moved(values: Tensor) -> Tensor:
+            return values.new_zeros(len(keep), width).scatter_add_(1, slots, values)
+
+        kept = self._replace(
+            places=moved(self.places * keep),
+            sizes=moved(self.sizes * keep if carriers is None else self.sizes),
+            owners=slots.gather(1, self.owners),
+            counts=counts,
+            joined=carriers is not None,
+        )
+        return kept, slots
+
+    def split(self) -> list[tuple["Group", Tensor | None]]:
+        """Parts that waste less on filler than their extra calls cost, each with its rows."""
+        if self.counts is None or not self.sizes.is_cpu:
+            return [(self, None)]
+        parts = _parts(self.counts)
+        if len(parts) == 1:
+            return [(self, None)]
+        groups = []
+        for part in parts:
+            rows, counts = self.samples.new_tensor(part), [self.counts[row] for row in part]
+            places, sizes = (t[rows, : max(*counts, 1)] for t in (self.places, self.sizes))
+            own = self.samples[rows], places, sizes, self.owners[rows], counts
+            groups.append((Group(*own, self.batch_size, self.joined), rows))
+        return groups
+
+
+class Batch(NamedTuple):
+    """What one block leaves for the next."""
+
+    groups: list[Group]
+    real: Tensor | None  # [B, L], if there is padding
+    read: Tensor | None = None  # [B, L], the padding whose output the model may read
+    mask: Any = None  # as the model gave it
+
+    @classmethod
+    def of(cls, x: Tensor, real: Tensor | None = None) -> "Batch":
+        """Every real token of `x` [B, L, D], each by itself."""
+        samples, length = x.shape[:2]
+        own = torch.arange(length, device=x.device).expand(samples, length)
+        rows = torch.arange(samples, device=x.device)
+        counts = None if torch.compiler.is_compiling() else [length] * samples
+        sizes = x.new_ones(samples, length, dtype=torch.float32)
+        group = Group(rows, own, sizes, own, counts, samples)
+        if real is not None:
+            group, _ = group.keeping(real)
+        return cls([part for part, _ in group.split()], real)
+
+    def spread(self, values: list[Tensor], padding: float = 0) -> Tensor:
+        """From each group's `values` [b, n, ...] to [B, L, ...]: a token gets its carrier's."""
+        rows, indices, start = [value.flatten(0, 1) for value in values], [], 0
+        for group in self.groups:
+            samples, width = group.sizes.shape
+            firsts = torch.arange(samples, device=group.owners.device) * width + start
+            indices.append(group.owners + firsts[:, None])
+            start += samples * width
+        index = self.by_sample(indices)
+        if self.real is not None:
+            rows.append(rows[0].new_full((1, *rows[0].shape[1:]), padding))
+            index = index.where(self.real, start)
+        table = rows[0] if len(rows) == 1 else torch.cat(rows)
+        return table.index_select(0, index.flatten()).unflatten(0, index.shape)
+
+    def by_sample(self, values: list[Tensor]) -> Tensor:
+        """From each group's `values` [b, ...] to [B, ...]."""
+        if len(values) == 1:
+            return values[0]
+        return torch.cat(values)[torch.cat([group.samples for group in self.groups]).argsort()]
+
+    def attach(self, y: Tensor) -> None:
+        """Send this to the next block along with `y`, since the model's own loop lies between.
+
+        It goes with the memory of `y`, which a checkpoint's second pass and FSDP's views share.
+        """
+        y.bidroute_batch = self  # type: ignore[attr-defined]
+        if not torch.compiler.is_compiling():
+            _BY_MEMORY[_memory(y)] = y.shape, y.stride(), self
+
+    @staticmethod
+    def attached(x: Tensor) -> "Batch | None":
+        """What the last block sent along with `x`, if `x` is its output."""
+        batch: Batch | None = getattr(x, "bidroute_batch", None)
+        if batch is not None or torch.compiler.is_compiling():
+            return batch
+        shape, stride, batch = _BY_MEMORY.get(_memory(x), (None, None, None))
+        return batch if (shape, stride) == (x.shape, x.stride()) else None
+
+
+_BY_MEMORY: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Batch]] = weakref.WeakKeyDictionary()
+
+
+def _memory(x: Tensor) -> Any:
+    return torch.func.debug_unwrap(x).untyped_storage()
+
+
+def _parts(counts: list[int]) -> list[list[int]]:
+    """Cut the samples, longest first, wherever the filler that it saves is worth another call."""
+    order = sorted(range(len(counts)), key=counts.__getitem__, reverse=True)
+
+    def cut(rows: list[int]) -> list[list[int]]:
+        savings = [
+            (counts[rows[0]] - counts[row]) * (len(rows) - at) for at, row in enumerate(rows)
+        ]
+        best = savings.index(max(savings))
+        return cut(rows[:best]) + cut(rows[best:]) if savings[best] > _CALL_TOKENS else [rows]
+
+    return cut(order)

@@ -1,0 +1,106 @@
+"""The benchmarks of quality, end to end, on tiny models and a little made-up data."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import cifar10
+import cifar10_bidnet
+import conversion
+import datasets
+import language
+import pytest
+import timing
+import tokens
+import torch
+import transformers as tf
+from architectures import DENSE, IMAGE, TEXT
+from tome import ToMe
+from torch.testing import assert_close
+
+pytestmark = pytest.mark.own_device
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "good", "film", "and", "bad", "one"]
+
+
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    def once(rivals, draw, **_):
+        return timing.interleaved(rivals, draw, seconds=0, warm_up=0, rounds=1)
+
+    for benchmark in cifar10, conversion, language:
+        monkeypatch.setattr(benchmark, "interleaved", once)
+        monkeypatch.setattr(benchmark, "workers", lambda: ThreadPoolExecutor(1), raising=False)
+
+
+def saved(model, folder):
+    model.save_pretrained(folder / "stock")
+    tf.BertTokenizer({word: i for i, word in enumerate(WORDS)}).save_pretrained(folder / "stock")
+    return str(folder / "stock")
+
+
+def column(printed, name):
+    """The cells of the first table that has this column."""
+    lines = printed.splitlines()
+    rows = [line[2:-2].split(" | ") if line.startswith("|") else [] for line in [*lines, ""]]
+    head = next(at for at, row in enumerate(rows) if name in row)
+    return [row[rows[head].index(name)] for row in rows[head + 2 : rows.index([], head)]]
+
+
+def test_cifar10_compares_routed_and_static_networks(images, tmp_path, monkeypatch):
+    monkeypatch.setattr(cifar10, "STATIC", [(4, 4, 1), (4, 8, 1)])
+    sizes = {"trunk": 4, "guess": 4, "towers": [4, 6], "epochs": 1, "batch_size": 64}
+    cifar10.main(cifar10_bidnet.Config(data=str(images), out=tmp_path, **sizes))
+    rows = json.loads((tmp_path / "metrics.json").read_text())["models"]
+    costs = {row["model"]: row["M multiply-adds"] for row in rows}
+    assert costs["static (4, 4, 1)"] < costs["static (4, 8, 1)"]
+    assert {"fitted", "softmax", "topk"} < costs.keys()
+
+
+def test_language_compares_the_families(text, tmp_path, monkeypatch):
+    families = {name: (build, [2]) for name, (build, _) in language.FAMILIES.items()}
+    monkeypatch.setattr(language, "FAMILIES", families)
+    monkeypatch.setattr(language.lm, "BATCH", 2)
+    language.main(text, tmp_path, steps=2, seeds=1)
+    dense, top_k, *_ = rows = json.loads((tmp_path / "metrics.json").read_text())["rows"]
+    assert [row["MLP"] for row in rows] == list(families)
+    assert 1 < top_k["MLP kFLOPs"] / dense["MLP kFLOPs"] < 1.2  # by the routers
+
+
+def test_conversion_measures_its_baselines_and_speed(text, tmp_path, capsys):
+    model, options = saved(DENSE["bert"][0](), tmp_path), {"steps": 3, "test_samples": 32}
+    conversion.main(model, str(text), str(text), [0.5], **options, out=tmp_path)
+    printed = capsys.readouterr().out
+    assert all(f"{title}: " in printed for title in ("bids at 0.5", "top-k", "static pruning"))
+    assert column(printed, "case") == ["batch 32", "batch 1"]
+
+
+def test_tokens_are_measured_beside_tome_at_equal_flops(images, tmp_path, capsys):
+    for split, rows in datasets.load_dataset(str(images)).rename_column("img", "image").items():
+        rows.select(range(16)).to_parquet(tmp_path / "photos" / f"{split}.parquet")
+    config = tf.ViTConfig(**IMAGE | {"image_size": 28, "hidden_size": 64})
+    model = saved(tf.ViTForImageClassification(config), tmp_path)
+    tokens.main("photos", model, str(tmp_path / "photos"), [0.6], steps=2, seconds=0, out=tmp_path)
+    printed = capsys.readouterr().out
+    assert column(printed, "method") == ["stock", "bids at 0.6", "ToMe"]
+    assert float(column(printed, "FLOPs")[1]) == pytest.approx(
+        float(column(printed, "FLOPs")[2]), abs=0.02
+    )
+
+
+def test_tokens_rerank(tmp_path, capsys):
+    rows = {
+        "question": WORDS[5:] * 2,
+        "context": [" ".join(WORDS[5:n] * 3) for n in range(6, 12)] * 2,
+    }
+    for split in "train", "test":
+        datasets.Dataset.from_dict(rows).to_parquet(tmp_path / "pairs" / f"{split}.parquet")
+    model = saved(tf.BertForSequenceClassification(tf.BertConfig(**TEXT, num_labels=1)), tmp_path)
+    tokens.main(
+        "reranking", model, str(tmp_path / "pairs"), [0.7, 1], steps=2, seconds=0, out=tmp_path
+    )
+    stock, _, full = column(capsys.readouterr().out, "mean reciprocal rank")
+    assert stock == full
+
+
+def test_tome_with_no_merges_is_the_stock_model():
+    model, pixels = DENSE["vit"][0]().eval(), torch.randn(2, 3, 8, 8)
+    assert_close(ToMe(model, 1.1)(pixels), model(pixels).logits)
