@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from floor import has_onednn, onednn_linear
 from jsonargparse import auto_cli
 from timing import hardware, interleaved, table
 from torch import Tensor, nn
@@ -26,7 +27,7 @@ from bidroute.conversion.replacing import replace_layers
 from bidroute.conversion.surgery import ConvertedLayer, Handover
 from bidroute.conversion.tuning import Tuner
 from bidroute.fitting.losses import distance
-from bidroute.kernels import private, use_triton
+from bidroute.kernels import use_triton
 from bidroute.routers.selection import highest
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -55,17 +56,17 @@ def fixed_share(model: nn.Module, budget: float, static: bool) -> Iterator[None]
 
 
 def on_our_kernels(stock: nn.Module, converted: nn.Module) -> nn.Module:
-    """The dense model, with the matrix product that our experts use in its feed-forward layers."""
+    """The dense model, with the fastest dense product in its feed-forward layers."""
     model = copy.deepcopy(stock)
 
     def forward(linear: nn.Linear, x: Tensor) -> Tensor:
-        y = private.linear(x, linear.weight)
+        y = onednn_linear(x, linear.weight)
         return y if linear.bias is None else y.add_(linear.bias)
 
     for name, module in converted.named_modules():
         if isinstance(module, ConvertedLayer | Handover):
             linear = model.get_submodule(name)
-            if isinstance(linear, nn.Linear) and private.allows_linear(linear.weight):
+            if isinstance(linear, nn.Linear) and has_onednn(linear.weight):
                 linear.forward = partial(forward, linear)
     return model
 

@@ -79,6 +79,19 @@ def speed(task: Task, models: dict[str, nn.Module], seconds: float) -> None:
     print(table(rows))
 
 
+def budget_overhead(task: Task, model: nn.Module, budget: float) -> None:
+    """Print the mean time of a `budget` block around the smallest passes, beside theirs."""
+    run, batches = task.timed.get("batch 1", next(iter(task.timed.values())))
+    inside, start = 0.0, None
+    for _, batch in zip(range(40), cycle(batches), strict=False):
+        with bidroute.budget(model, budget):
+            before = time.perf_counter()
+            run(model, batch)
+            inside += (time.perf_counter() - before) * (start is not None)
+        start = start or time.perf_counter()  # The first block reads the dial.
+    print(f"A budget block adds {(time.perf_counter() - start) / inside - 1:.2%} to a pass.")
+
+
 def main(
     task: Literal["photos", "speech", "reranking"],
     model: str,
@@ -128,6 +141,7 @@ def main(
         if "speed" in parts:
             rivals = {"ToMe": ToMe(loaded.model, target, slope or 0)} if task == "photos" else {}
             speed(loaded, {"stock": loaded.model, **rivals, "bids": converted}, seconds)
+            budget_overhead(loaded, converted, target)
 
 
 if __name__ == "__main__":

@@ -163,7 +163,8 @@ def _students(market: Market, noise: float) -> list[Student]:
     if not students:
         raise ValueError(
             'No layer has value bids. Build its router with BiddingRouter(..., bids="value"), or '
-            "train softmax bids with a LagrangianComputeController."
+            "train softmax bids with a LagrangianComputeController. After swap_experts, use "
+            "bidroute.hf.fit_gates."
         )
     return students
 
