@@ -124,9 +124,7 @@ def main(
         options = {"route": route, "steps": steps, "tune_steps": tune_steps}
         bidroute.convert(converted, loaded.fitting, target_compute=target, **options)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6  # Linux counts kB.
-        print(
-            f"Converted in {time.perf_counter() - start:.0f} s, at a peak of {peak:.1f} GB"
-        )
+        print(f"Converted in {time.perf_counter() - start:.0f} s, at a peak of {peak:.1f} GB")
         converted.save_pretrained(out / "model")
     converted, slope = bidroute.hf.from_pretrained(out / "model"), None
     bidroute.set_compute(converted, target)

@@ -278,7 +278,7 @@ def test_fitting_spares_the_tokens_that_matter_and_tuning_helps_further():
     stock, x = Pooled().eval(), torch.randn(256, 20, 16)
     unfitted, fitted = (error_of(stock, x, route="tokens", steps=steps) for steps in (2, 60))
     assert fitted < 0.5 * unfitted
-    assert error_of(stock, x, route="tokens", steps=60, tune_steps=40, tune_lr=3e-3) < 0.9 * fitted
+    assert error_of(stock, x, route="tokens", steps=60, tune_steps=80, tune_lr=3e-3) < 0.9 * fitted
 
 
 def test_both_beats_tokens_where_experts_help():
@@ -373,3 +373,67 @@ def test_save_pretrained_gives_the_stock_model_and_ours(name, route, tmp_path):
     model.save_pretrained(tmp_path)
     assert_close(bidroute.hf.from_pretrained(tmp_path)(**batch)[0], model(**batch)[0])
     assert_close(type(stock).from_pretrained(tmp_path)(**batch)[0], stock(**batch)[0], **CLOSE)
+
+
+def test_padding_that_is_read_costs_no_more_than_in_the_stock_model():
+    stock, model, _ = pair("bert")  # Its pooler reads the first place.
+    ids, mask, counts = (
+        torch.randint(3, 30, (2, 60)),
+        (torch.arange(60) >= 9).long().repeat(2, 1),
+        [],
+    )
+    for each in stock, model:
+        with FlopCounterMode(display=False) as counter:
+            each(ids, mask)
+        counts.append(counter.get_flop_counts()["Global"][torch.ops.aten.addmm])
+    assert counts[1] < counts[0]
+
+
+def test_attention_maps_that_the_config_asks_for_have_every_token():
+    stock, model, batch = pair("vit")
+    for each in stock, model:
+        each.set_attn_implementation("eager")
+        each.config.output_attentions = True
+    with pytest.warns(UserWarning, match="output_attentions"):
+        assert_close(model(**batch).attentions, stock(**batch).attentions)
+
+
+def test_a_copy_between_blocks_changes_nothing_and_an_edit_is_heeded():
+    _, model, batch = pair("timm")
+    expected = model(**batch)
+    with model.blocks[0].register_forward_hook(lambda _, args, y: y.clone()):
+        assert_same(model(**batch), expected)
+    noise = torch.randn_like(expected)
+    with budget(model, 1), model.blocks[0].register_forward_hook(lambda _, args, y: y + noise):
+        assert_close(model(**batch), model.blocks[1:](model.blocks[0](batch["x"]).clone()))
+
+
+def test_hidden_states_load_as_plain_tensors(tmp_path):
+    _, model, batch = pair("vit")
+    with torch.no_grad():
+        torch.save(
+            states := model(**batch, output_hidden_states=True).hidden_states, tmp_path / "h"
+        )
+    assert_same(torch.load(tmp_path / "h", weights_only=True), states)
+
+
+def test_the_users_batches_stay_as_they_were_and_a_hopeless_budget_fails_at_once():
+    x = torch.randn(8, 20, 16)
+    convert(Own(), [x], target_compute=0.6, steps=2, route="tokens")
+    assert not x.requires_grad
+    with pytest.raises(ValueError, match="only about half"):
+        convert(Own(), [x], target_compute=0.1, steps=10**6, route="tokens")
+
+
+@pytest.mark.own_device
+def test_an_offloaded_model_has_its_dial_and_counts(tmp_path):
+    _, model, batch = pair("vit")
+    model.save_pretrained(tmp_path / "model")
+    places = dict.fromkeys(["vit.embeddings", "vit.layers.0", "vit.layernorm", "classifier"], "cpu")
+    options = {"device_map": places | {"vit.layers.1": "disk"}, "offload_folder": tmp_path}
+    results = []
+    for each in model, bidroute.hf.from_pretrained(tmp_path / "model", **options):
+        set_compute(each, 0.8)
+        with track(each) as usage:
+            results.append((each(**batch).logits, usage.flops))
+    assert_close(*results)

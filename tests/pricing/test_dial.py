@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import peft
 import pytest
 import torch
 from architectures import DENSE, text
@@ -168,3 +169,17 @@ def test_the_dial_turns_through_a_wrapper_or_a_part():
     for handle in nn.Sequential(model, nn.Linear(DIM, 2)), model.layers:
         with budget(handle, 0.4):
             assert_same(model(x), expected)
+
+
+def test_items_that_may_be_length_first_are_not_guessed():
+    model = calibrated()
+    with budget(model, torch.tensor([0.3, 0.9])), pytest.raises(ValueError, match="batch_first"):
+        model(torch.randn(8, 2, DIM))
+
+
+def test_an_adapter_outdates_the_dial_only_once_it_has_trained():
+    model = peft.get_peft_model(calibrated(), peft.LoraConfig(r=2, target_modules=["embed"]))
+    set_compute(model, 0.5)
+    one_small_step(model)
+    with pytest.raises(RuntimeError, match="weights have changed"):
+        set_compute(model, 0.5)

@@ -59,7 +59,7 @@ class Batches:
             self._entries = source
         elif (
             type(source) is DataLoader
-            and source.batch_sampler is not None
+            and isinstance(source.batch_sampler, Sized)
             and isinstance(source.sampler, Sized)
             and not isinstance(source.dataset, IterableDataset)
         ):

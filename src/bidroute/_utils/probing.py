@@ -73,13 +73,20 @@ def probe(
 
     like = next(module.parameters(), x)
     floating = x.is_floating_point() and like.is_floating_point()
-    devices = [] if like.is_cpu or like.is_meta else [like.device]
+    # Offloaded weights are on the meta device, and buffers are where they run.
+    present = (t for t in chain(module.parameters(), module.buffers()) if not t.is_meta)
+    device = next(present, like).device
+    devices = [] if device.type in ("cpu", "meta") else [device]
     # The counter has formulas for the GPU's attention kernels only.
-    formulas = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+    formulas: dict[Any, Callable[..., int]] = {
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops
+    }
+    if hasattr(torch.ops.quantized, "linear_dynamic"):
+        formulas[torch.ops.quantized.linear_dynamic] = _quantized_flops
     with (
         _disable_current_modes(),
         evaluating(module.modules()),
-        torch.random.fork_rng(devices, device_type=like.device.type if devices else "cpu"),
+        torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"),
         torch.inference_mode(False),
         # Without gradients, torch's transformer layers take a fused path that hides their FLOPs.
         torch.enable_grad(),
@@ -88,7 +95,7 @@ def probe(
         FlopCounterMode(display=False, custom_mapping=formulas) as counter,
         _share_of(_billed_elsewhere(module), counter.get_total_flops) as others,
     ):
-        x = x.detach().to(like.device, like.dtype if floating else x.dtype, copy=True)
+        x = x.detach().to(device, like.dtype if floating else x.dtype, copy=True)
         out = contextvars.Context().run(run or module, x.requires_grad_(floating).clone())
     return out, counter.get_total_flops() - sum(others)
 
@@ -97,6 +104,10 @@ def _attention_flops(
     query: torch.Size, key: torch.Size, value: torch.Size, *_: Any, **__: Any
 ) -> int:
     return 2 * query[:-1].numel() * key[-2] * (query[-1] + value[-1])
+
+
+def _quantized_flops(x: torch.Size, *_: Any, out_shape: torch.Size, **__: Any) -> int:
+    return 2 * x.numel() * out_shape[-1]
 
 
 def _billed_elsewhere(module: nn.Module) -> set[nn.Module]:

@@ -14,7 +14,7 @@ from bidroute._utils.progress import say
 from bidroute.conversion.mixing import expert_budget, mix
 from bidroute.conversion.replacing import NothingToConvert, replace_layers
 from bidroute.conversion.surgery import unfuse
-from bidroute.conversion.tokens import add_auctions, fit_auctions, tune_blocks
+from bidroute.conversion.tokens import add_auctions, check_floor, fit_auctions, tune_blocks
 from bidroute.conversion.tuning import Tuner
 from bidroute.fitting.loop import fit
 from bidroute.fitting.losses import DISTANCES, main_tensor
@@ -97,10 +97,14 @@ def convert(
                 auctions = [layer for stack in stacks.values() for layer in stack]
                 if tune_steps:
                     _check_tunable(p for a in auctions for p in a.block.module.parameters())
+                if route == "tokens":
+                    check_floor(task)
                 sample, price = fit_auctions(task, auctions, steps)
             # The auctions are off the blocks again, since experts are fitted on every token.
             add_experts = partial(
-                experts, task._replace(target=expert_budget(target)), list(stacks)
+                experts,
+                task._replace(target=expert_budget(target)),
+                None if "" in stacks else list(stacks),
             )
             if route == "tokens" or not _mixed(task, auctions, add_experts, sample, price, undo):
                 for auction in auctions:

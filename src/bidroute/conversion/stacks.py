@@ -8,10 +8,9 @@ and position-biased blocks.
 import contextvars
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
-from functools import partial
 from itertools import pairwise, product
 from typing import Any, NamedTuple
 
@@ -82,7 +81,7 @@ def _chains(model: nn.Module, run: Callable[[], object]) -> dict[str, Any]:
 
     def note(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> None:
         x, named = Block(block, Convention("", 0)).parse(args, kwargs)
-        if named.get("position_ids", 0) is None and isinstance(x, Tensor) and x.ndim == 3:
+        if "position_ids" in named and named["position_ids"] is None and getattr(x, "ndim", 0) == 3:
             # transformers hands these down only if the caller gave them, so try with some.
             named["position_ids"] = torch.arange(x.shape[1], device=x.device)[None]
         calls.setdefault(block, _Call(x, named, out[0] if isinstance(out, tuple) else out))
@@ -128,7 +127,7 @@ def _convention(modules: list[nn.Module], calls: list[_Call]) -> Convention | st
         return "its tokens bid already"
     if any(after.x is not before.y for before, after in pairwise(calls)):
         return "the model changes the tokens between its blocks"
-    convention = with_mask(routed, None, next, _candidates(modules[0], calls[0]), None)
+    convention = with_mask(routed, None, _search, modules[0], calls[0])
     if convention is None:
         return _ORDERED
     for module, call in zip(modules, calls, strict=True):
@@ -143,15 +142,16 @@ def _convention(modules: list[nn.Module], calls: list[_Call]) -> Convention | st
     return convention
 
 
-def _candidates(module: nn.Module, call: _Call) -> Iterator[Convention]:
+def _search(module: nn.Module, call: _Call) -> Convention | None:
+    """Try each argument as the mask, in each shape and layout."""
     given = [name for name, value in call.named.items() if value is not None and value is not False]
     names = dict.fromkeys([*Block(module, Convention("", 0)).names[1:], *call.named])
     for mask, dims, length_first in product(names, (4, 2), (False, True)):
         harmless = tuple(name for name in given if name != mask)
         convention = Convention(mask, dims, length_first, harmless=harmless)
-        test = partial(_joins, Block(module, convention), call, 2, _SHORT)
-        if test():
-            yield convention._replace(true_is_real=not _true_hides(Block(module, convention), call))
+        if _joins(block := Block(module, convention), call, 2, _SHORT):
+            return convention._replace(true_is_real=not _true_hides(block, call))
+    return None
 
 
 def _tokens(call: _Call, samples: int, length: int) -> Tensor:

@@ -21,7 +21,9 @@ from bidroute.layers import RoutedLayer, TokenAuction
 from bidroute.layers.alignment import Side
 from bidroute.layers.masks import real_positions
 from bidroute.pricing.calibration import CALIBRATION_BATCHES, find_price
+from bidroute.pricing.demand import demand_at
 from bidroute.pricing.market import Market
+from bidroute.routers.auction import MAX_PRICE
 
 # Four numbers a block need no more tokens than this to learn from, and a dial no more than this.
 _FITTING_TOKENS = 100_000
@@ -72,6 +74,18 @@ def _unread_padding(task: Task, stack: Stack, batch: Any, mask: str | None) -> S
     name = next(name for name, m in task.model.named_modules() if m is stack.blocks[-1])
     found = skippable(task.model, [name], lambda: task.run(batch), mask)
     return found[0].side if found else None
+
+
+def check_floor(task: Task) -> None:
+    """Raise before fitting if the budget is far below what joining every bidder would spend."""
+    with demand_at(Market(task.model), MAX_PRICE) as demand:
+        for batch in task.batches.sample(4):
+            task.run(batch)
+    if task.target < 0.9 * demand.compute:
+        raise ValueError(
+            f"target_compute={task.target:g} is out of reach: a block can lose only about half of "
+            f'its tokens, which leaves {demand.compute:.2g}. Ask for more, or try route="both".'
+        )
 
 
 def fit_auctions(task: Task, layers: list[TokenAuction], steps: int) -> tuple[list[Any], float]:

@@ -71,9 +71,11 @@ def _observe(
 ) -> Iterator[tuple[TokenAuction, _Sample]]:
     calls: list[tuple[TokenAuction, Tensor, Any]] = []
 
-    def note(layer: TokenAuction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def note(layer: TokenAuction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x, named = layer.block.parse(args[1:], kwargs)
-        calls.append((layer, x.requires_grad_(), named.get(layer.block.convention.mask)))
+        x = x if x.requires_grad else x.clone().requires_grad_()  # It may be the user's own tensor.
+        calls.append((layer, x, named.get(layer.block.convention.mask)))
+        return (args[0], x), named
 
     with ExitStack() as hooks:
         for layer in layers:

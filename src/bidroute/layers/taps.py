@@ -40,20 +40,23 @@ class SamplePrices(NamedTuple):
     """A price for each sample of a batch."""
 
     prices: list[float]
-    dim: int  # the dimension of the items that counts samples
+    batch_first: bool | None  # the layout of items in two dimensions, if it is known
 
-    def of(self, rows: list[int], batch_size: int) -> "SamplePrices":
+    def of(self, rows: list[int], batch_size: int, batch_first: bool) -> "SamplePrices":
         """The prices of some rows of a batch."""
         prices = self.for_items((batch_size,), torch.device("cpu"))[rows, 0]
-        return self._replace(prices=prices.tolist())
+        return SamplePrices(prices.tolist(), batch_first)
 
     def for_items(self, shape: Sequence[int], device: torch.device) -> Tensor:
         """[items, 1]. A sample may fill several rows in a run, as beams and flattened tokens do."""
-        samples, dim = len(self.prices), min(self.dim, len(shape) - 1)
-        if not shape or shape[dim] % samples:
+        samples, dim = len(self.prices), int(len(shape) > 1 and self.batch_first is False)
+        # Rows in runs of an unknown layout could as well be the positions of a length-first one.
+        doubtful = self.batch_first is None and len(shape) > 1 and shape[0] != samples == shape[1]
+        if not shape or shape[dim] % samples or (doubtful and samples > 1):
             raise ValueError(
                 f"bidroute.budget got budgets for {samples} samples, and a layer got items of "
-                f"shape {list(shape)}. Pass one budget for each sample of the batch."
+                f"shape {list(shape)}. Pass one budget for each sample of the batch. If the items "
+                "are [length, batch], say so with bind_mask(..., batch_first=False)."
             )
         prices = torch.tensor(self.prices, dtype=torch.float32, device=device)
         prices = prices.repeat_interleave(math.prod(shape[dim:]) // samples)

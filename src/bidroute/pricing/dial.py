@@ -95,14 +95,24 @@ def budget(model: nn.Module, compute: float | Tensor) -> AbstractContextManager[
             "Pass one number, and run each budget's samples as a batch of their own."
         )
     values = [checks.number("compute", value, 0, 1) for value in compute.tolist()]
-    # torch's own attention takes [length, batch] unless it is told otherwise.
-    dim = int(any(isinstance(m, nn.MultiheadAttention) and not m.batch_first for m in modules))
+    layouts = _layouts(modules)
     return PRICES.holding(
         {
-            layer.taps: SamplePrices([each.price(value) for value in values], dim)
+            layer.taps: SamplePrices([each.price(value) for value in values], layouts.get(layer))
             for layer, each in readings.items()
         }
     )
+
+
+def _layouts(modules: list[nn.Module]) -> dict[nn.Module, bool | None]:
+    """Whether a layer's items are batch first, where its mask or one of torch's layers says."""
+    layouts: dict[nn.Module, bool | None] = {}
+    for module in modules:
+        if isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+            layouts |= dict.fromkeys(modules_in(module), module.self_attn.batch_first)
+        elif isinstance(module, RoutedLayer) and module.bound_mask is not None:
+            layouts.setdefault(module, module.bound_mask.batch_first)
+    return layouts
 
 
 def _recent(modules: list[nn.Module]) -> dict[RoutedLayer, _Reading] | None:

@@ -58,15 +58,28 @@ def _project(model: nn.Module) -> tuple[Tensor, float]:
     """The sums, and how far rounding can have moved them. Offloaded weights give zeros."""
     if any(p.is_meta for p in model.parameters()):
         return torch.zeros(FINGERPRINT_SIZE, device="cpu"), 0
-    samples = [_sample(p) for p in model.parameters() if p.is_floating_point()]
+    samples = [_sample(p) for p in _weights(model)]
     rows = pad_sequence([*samples, torch.zeros(_ENTRIES, device="cpu").float()], batch_first=True)
     signs, angles = _directions()
     norms = rows.norm(dim=1, keepdim=True) + _SMALL
-    # Each parameter counts the same. Its size and place turn its projections, so they count too.
+    # Dividing by the norm makes every parameter count the same, and hides a change of scale. So
+    # each projection is also weighted by a cosine of that scale, and of the parameter's place.
     turns = norms.log() + angles * torch.arange(1, len(rows) + 1, device="cpu")[:, None]
     sums = ((rows[:, None] * signs).sum(-1) / norms * turns.cos()).sum(0)
     slack = torch.where(_fits_16_bits(rows), _HALF_ROUNDING, _ROUNDING) * rows.any(1)
     return sums, float(slack.float().norm())
+
+
+def _weights(model: nn.Module) -> list[Tensor]:
+    """The floating-point parameters, less those of LoRA adapters that add nothing yet."""
+    idle = {
+        parameter
+        for module in model.modules()
+        if hasattr(module, "lora_B") and not any(p.any() for p in module.lora_B.parameters())  # type: ignore[union-attr]
+        for factors in (module.lora_A, module.lora_B)
+        for parameter in factors.parameters()  # type: ignore[union-attr]
+    }
+    return [p for p in model.parameters() if p.is_floating_point() and p not in idle]
 
 
 def _sample(parameter: Tensor) -> Tensor:

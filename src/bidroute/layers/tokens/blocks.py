@@ -31,6 +31,7 @@ class Block:
     def __init__(self, module: nn.Module, convention: Convention) -> None:
         self.module, self.convention = module, convention
         self.stock = module.forward
+        self._config = next((m.config for m in module.modules() if "config" in vars(m)), None)
         parameters = inspect.signature(type(module).forward).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)][1:]
         self.names = [p.name for p in named]
@@ -62,6 +63,9 @@ class Block:
 
     def obstacle(self, named: dict[str, Any]) -> str | None:
         """The name of an argument, besides the mask, under which tokens cannot be joined."""
+        # transformers' config can ask for attention maps too, and hooks then gather them.
+        if getattr(self._config, "output_attentions", False):
+            return "output_attentions"
         for name, value in named.items():
             if value is None or value is False or name == self.convention.mask:
                 continue

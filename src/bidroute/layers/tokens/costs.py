@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from bidroute._utils.probing import probe
+from bidroute._utils.probing import modules_in, probe
 from bidroute.layers.base import RoutedLayer
 from bidroute.layers.costs import nested_flops, structure_of
 from bidroute.layers.masks import with_mask
@@ -41,8 +41,14 @@ class BlockMeter:
     @property
     def nested(self) -> list[RoutedLayer]:
         """The routed layers in the block, besides its own auction."""
-        parts = (child for name, child in self._block.module.named_children() if name != NAME)
-        return [m for part in parts for m in part.modules() if isinstance(m, RoutedLayer)]
+        parts = (child for name, child in self._block.module._modules.items() if name != NAME)
+        return [
+            m
+            for part in parts
+            if part is not None
+            for m in modules_in(part)
+            if isinstance(m, RoutedLayer)
+        ]
 
     @property
     def costs(self) -> BlockCosts:

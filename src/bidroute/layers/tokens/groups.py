@@ -1,6 +1,6 @@
 """Which tokens of a batch are left, in groups of samples of about one length."""
 
-import weakref
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +34,8 @@ class Group(NamedTuple):
     @property
     def flat_places(self) -> Tensor:
         """[b, n], where each token lies among the batch's B × L."""
+        if self.batch_size == 1:
+            return self.places
         return self.places.add(self.samples[:, None], alpha=self.owners.shape[1])
 
     def may_exceed(self, tokens: int) -> bool:
@@ -47,6 +49,12 @@ class Group(NamedTuple):
     def may_fall_to(self, tokens: int) -> bool:
         """Whether a sample may have no more tokens than this."""
         return self.counts is None or min(self.counts) <= tokens
+
+    def onlookers(self, read: Tensor) -> "Group":
+        """The padding of its samples that is `read` [B, L], as a group of its own."""
+        own = torch.arange(read.shape[1], device=read.device).expand_as(self.owners)
+        sizes = torch.ones_like(own, dtype=torch.float32)
+        return self._replace(places=own, sizes=sizes, owners=own).keeping(read[self.samples])[0]
 
     def gather(self, x: Tensor) -> Tensor:
         """Its tokens [b, n, D], from the batch's `x` [B, L, D]."""
@@ -121,6 +129,8 @@ class Batch(NamedTuple):
 
     def spread(self, values: list[Tensor], padding: float = 0) -> Tensor:
         """From each group's `values` [b, n, ...] to [B, L, ...]: a token gets its carrier's."""
+        if self.real is None and self.groups[0].batch_size == 1:
+            return values[0][0].index_select(0, self.groups[0].owners[0])[None]
         rows, indices, start = [value.flatten(0, 1) for value in values], [], 0
         for group in self.groups:
             samples, width = group.sizes.shape
@@ -140,30 +150,9 @@ class Batch(NamedTuple):
             return values[0]
         return torch.cat(values)[torch.cat([group.samples for group in self.groups]).argsort()]
 
-    def attach(self, y: Tensor) -> None:
-        """Send this to the next block along with `y`, since the model's own loop lies between.
-
-        It goes with the memory of `y`, which a checkpoint's second pass and FSDP's views share.
-        """
-        y.bidroute_batch = self  # type: ignore[attr-defined]
-        if not torch.compiler.is_compiling():
-            _BY_MEMORY[_memory(y)] = y.shape, y.stride(), self
-
-    @staticmethod
-    def attached(x: Tensor) -> "Batch | None":
-        """What the last block sent along with `x`, if `x` is its output."""
-        batch: Batch | None = getattr(x, "bidroute_batch", None)
-        if batch is not None or torch.compiler.is_compiling():
-            return batch
-        shape, stride, batch = _BY_MEMORY.get(_memory(x), (None, None, None))
-        return batch if (shape, stride) == (x.shape, x.stride()) else None
-
-
-_BY_MEMORY: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Batch]] = weakref.WeakKeyDictionary()
-
-
-def _memory(x: Tensor) -> Any:
-    return torch.func.debug_unwrap(x).untyped_storage()
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A saved output takes nothing along but what `torch.load` accepts."""
+        return OrderedDict, ()
 
 
 def _parts(counts: list[int]) -> list[list[int]]:

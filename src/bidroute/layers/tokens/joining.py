@@ -36,11 +36,12 @@ def join(x: Tensor, weights: Tensor, slots: Tensor, width: int, restoring: Tenso
 
     A mean is shorter than its members. `restoring` is the power to which that is made up for.
     """
-    rows = torch.arange(len(x), device=x.device)[:, None]
-    index, tokens, weights = (slots + width * rows).flatten(), x.flatten(0, 1), weights.flatten()
+    if x.shape[0] > 1:
+        slots = slots.add(torch.arange(x.shape[0], device=x.device)[:, None] * width)
+    index, tokens, weights = slots.flatten(), x.flatten(0, 1), weights.flatten()
 
     def total(values: Tensor) -> Tensor:
-        return values.new_zeros(len(x) * width, *values.shape[1:]).index_add_(0, index, values)
+        return values.new_zeros(x.shape[0] * width, *values.shape[1:]).index_add_(0, index, values)
 
     def length(values: Tensor) -> Tensor:
         return torch.linalg.vector_norm(values, dim=-1)  # type: ignore[no-any-return]
@@ -48,4 +49,4 @@ def join(x: Tensor, weights: Tensor, slots: Tensor, width: int, restoring: Tenso
     shares = weights / total(weights).clamp(min=_TINY).index_select(0, index)
     means = total(tokens * shares[:, None])
     shrinkage = (total(shares * length(tokens)) + _TINY) / (length(means) + _TINY)
-    return (means * shrinkage.pow(restoring)[:, None]).unflatten(0, (len(x), width))
+    return (means * shrinkage.pow(restoring)[:, None]).view(x.shape[0], width, x.shape[2])

@@ -1,7 +1,5 @@
 """The auction before one block."""
 
-import math
-import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple, cast
@@ -10,14 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bidroute._utils.passes import recomputing
 from bidroute._utils.precision import linear_dtype, without_autocast
 from bidroute._utils.wrapping import wrap_forward
-from bidroute.layers.alignment import on_side
 from bidroute.layers.base import Bill, RoutedLayer, Spending
 from bidroute.layers.masks import with_mask
 from bidroute.layers.records import Added
 from bidroute.layers.taps import PRICES, Decision, SamplePrices
+from bidroute.layers.tokens.arrival import Arrival, send
 from bidroute.layers.tokens.blocks import NAME, Block, Convention
 from bidroute.layers.tokens.costs import BlockMeter
 from bidroute.layers.tokens.groups import Batch, Group
@@ -40,6 +37,16 @@ class _Outcome(NamedTuple):
     x: Tensor
     bids: list[tuple[Tensor, Tensor]]  # each round's, and the places of their tokens
     flops: list[Tensor]  # [b], each round's
+
+
+class _Run(NamedTuple):
+    """One call of the block."""
+
+    group: Group
+    ran: Group  # with any padding that is read
+    y: Tensor  # [b, n, D]
+    padding: Tensor | None  # [b, L, D], the output where it is read
+    like: Any  # what the block returned
 
 
 class TokenAuction(RoutedLayer, Added):
@@ -82,7 +89,7 @@ class TokenAuction(RoutedLayer, Added):
         self.powers = nn.Parameter(self.bidder.readout.new_empty(4), requires_grad=False)
         self._modules["auction"] = Auction(1, device=device)  # which the property reads
         self.meter = BlockMeter(self.block, dim)
-        self._followed = False  # whether the last pass got its tokens from the block before
+        self.arrival = Arrival(self.block, first=index == 0)
         self.move_record(device)
         self.reset_parameters()
 
@@ -123,73 +130,37 @@ class TokenAuction(RoutedLayer, Added):
         if not isinstance(given, Tensor) or given.is_nested or given.ndim != 3 or not given.numel():
             return stock(*args, **kwargs)
         x = block.turn(given)
-        batch = self._arrival(given, named)
+        batch = self.arrival(given, named)
         if batch is None:
             out = stock(*args, **kwargs)
             if not watched:
                 return out
-            decision = self._decision(Batch.of(x), [])
+            batch = Batch.of(x)
+            decision = self._decision(batch, [], batch.groups)
             return block.wrap(self.taps.report(decision, self.training, block.unwrap(out)), out)
 
         price = self.taps.price(self.auction.price, x, x.shape[:1])
-        outcomes, groups, outputs, onlookers = [], [], [], []
+        outcomes, runs = [], []
         for group in batch.groups:
             with without_autocast(x):
                 outcome = self._hold(group, group.gather(x), price, watched)
             outcomes.append(outcome)
             for part, rows in outcome.group.split():
                 kept = outcome.x if rows is None else outcome.x[rows, : part.sizes.shape[1]]
-                # Padding that the model reads looks on: it sees the tokens, and is hidden from all.
-                looking = None if batch.read is None else x[part.samples]
-                y, like = self._run(part, kept.to(x.dtype), looking, named)
-                groups.append(part)
-                outputs.append(y if looking is None else y[:, x.shape[1] :])
-                onlookers += [] if looking is None else [y[:, : x.shape[1]]]
+                runs.append(self._run(part, kept.to(x.dtype), x, batch.read, named))
 
-        batch = batch._replace(groups=groups)
-        y = batch.spread(outputs)
+        batch, like = batch._replace(groups=[run.group for run in runs]), runs[0].like
+        y = batch.spread([run.y for run in runs])
         if batch.read is not None:
-            y = batch.by_sample(onlookers).where(batch.read[..., None], y)
+            padding = batch.by_sample([run.padding for run in runs if run.padding is not None])
+            y = padding.where(batch.read[..., None], y)
         if watched:
-            y = self.taps.report(self._decision(batch, outcomes), self.training, y)
+            decision = self._decision(batch, outcomes, [run.ran for run in runs])
+            y = self.taps.report(decision, self.training, y)
         out = block.wrap(y, like)
         if self.index + 1 < self.depth:
-            batch.attach(out[0] if isinstance(out, tuple) else out)
+            send(batch, out[0] if isinstance(out, tuple) else out)
         return out
-
-    def _arrival(self, given: Tensor, named: dict[str, Any]) -> Batch | None:
-        """The tokens that are left, or None if this call needs them all."""
-        block, x = self.block, self.block.turn(given)
-        if obstacle := block.obstacle(named):
-            return _in_full(f"it was called with {obstacle}")
-        batch = Batch.attached(given) if self.index else None
-        if self.index and not torch.compiler.is_compiling():
-            if not recomputing():
-                self._followed = batch is not None
-            elif self._followed and batch is None:
-                raise RuntimeError(
-                    "A checkpoint gave this block a copy of its input, which doesn't say which "
-                    "tokens were joined. Checkpoint without offloading."
-                )
-        mask = named.get(block.convention.mask)
-        if batch is not None and _same(mask, batch.mask):
-            return batch
-        if mask is None:
-            return Batch.of(x)
-        real, plain = block.padding(mask, x) or (None, None)
-        if real is None or plain is None:
-            return _in_full("its mask is of a kind that it wasn't converted with")
-        if torch.compiler.is_compiling():
-            torch._assert_async(plain, "Joined tokens take only a padding mask")
-        elif not plain:
-            return _in_full("its mask does more than hide padding")
-        elif real.all():
-            return Batch.of(x)._replace(mask=mask)
-        side = block.convention.unread
-        read = None if side == "both" else ~real & (True if side is None else on_side(real, side))
-        if read is not None and not torch.compiler.is_compiling() and not read.any():
-            read = None
-        return Batch.of(x, real)._replace(mask=mask, read=read)
 
     def _hold(self, group: Group, x: Tensor, price: Tensor | float, watched: bool) -> _Outcome:
         """Hold the rounds for one group, whose tokens are `x`."""
@@ -204,6 +175,7 @@ class TokenAuction(RoutedLayer, Added):
                 break
             group, x = outcome.group, outcome.x.float()
             sensitivities, bids, partners = self._bids(x.detach(), group)
+            # The group holds a round if any sample needs it. The others' tokens all stay.
             active = None
             if entry.may_fall_to(fewest) or group.may_fall_to(_ROUND_TOKENS[0]):
                 active = (entry.totals > fewest) & (group.totals > _ROUND_TOKENS[0])
@@ -215,14 +187,15 @@ class TokenAuction(RoutedLayer, Added):
             if not tracing and stays.all():
                 break
 
-            keep = group.sizes > 0
-            keep[:, BIDDERS] &= stays
-            own = torch.arange(keep.shape[1], device=x.device).expand_as(keep)
+            own = torch.arange(x.shape[1], device=x.device).expand_as(group.sizes)
             carriers = own.clone()
             carriers[:, BIDDERS] = own[:, BIDDERS].where(stays, partners)
+            keep, sizes = carriers == own, group.sizes
+            if group.ragged:
+                keep, sizes = keep & (sizes > 0), sizes.clamp(min=1)
             kept, slots = group.keeping(keep, carriers)
-            sensitivity_power, size_power, restoring, _ = self.powers.float()
-            weights = sensitivities**sensitivity_power * group.sizes.clamp(min=1) ** size_power
+            sensitivity_power, size_power, restoring, _ = self.powers.float().unbind()
+            weights = sensitivities.pow(sensitivity_power) * sizes.pow(size_power)
             weights = weights * (group.sizes > 0) if group.ragged else weights
             joined = join(x, weights, slots, kept.sizes.shape[1], restoring)
             outcome = outcome._replace(group=kept, x=joined)
@@ -230,28 +203,46 @@ class TokenAuction(RoutedLayer, Added):
 
     @torch.no_grad()
     def _bids(self, x: Tensor, group: Group) -> tuple[Tensor, Tensor, Tensor]:
-        """Every token's sensitivity, with a mean of 1; and the bidders' bids and partners."""
-        shares = group.sizes / group.sizes.sum(1, True).clamp(min=1)
+        """Every token's sensitivity, up to a factor; and the bidders' bids and partners."""
+        shares = F.normalize(group.sizes, p=1)
         sensitivities = self.bidder(x, shares).clamp_(-_MAX_LOG, _MAX_LOG).exp_()
-        mean = (sensitivities * shares)[:, 1:].sum(1, True) / (1 - shares[:, :1])
-        sensitivities /= mean.nan_to_num_(1).clamp_(min=math.exp(-_MAX_LOG))
         harm, partners = least_harm(x, group.sizes, sensitivities, group.ragged)
-        return sensitivities, harm.mul_(self.log_level.float().exp()), partners
+        # Harm counts against the sample's mean sensitivity, without that of the first token.
+        others = F.normalize(group.sizes[:, 1:], p=1)
+        mean = torch.linalg.vecdot(others, sensitivities[:, 1:])
+        return sensitivities, harm.mul_((self.log_level.float().exp() / mean)[:, None]), partners
 
     def _run(
-        self, group: Group, x: Tensor, looking: Tensor | None, named: dict[str, Any]
+        self, group: Group, kept: Tensor, x: Tensor, read: Tensor | None, named: dict[str, Any]
+    ) -> _Run:
+        """Run the block on a group's `kept` tokens, and on the padding of `x` that is `read`."""
+        if read is None:
+            y, like = self._call(group, kept, group.sizes, named)
+            return _Run(group, group, y, None, like)
+        # Such padding looks on: it sees the tokens, and is hidden from all.
+        looking = group.onlookers(read)
+        places = torch.cat([looking.places, group.places], 1)
+        sizes = torch.cat([looking.sizes, group.sizes], 1)
+        ran, width = group._replace(places=places, sizes=sizes, counts=None), looking.sizes.shape[1]
+        tokens = torch.cat([looking.gather(x), kept], 1)
+        y, like = self._call(ran, tokens, F.pad(group.sizes, (width, 0)), named)
+        padding = y.gather(1, looking.owners[..., None].expand(-1, -1, y.shape[2]))
+        return _Run(group, ran, y.narrow(1, width, kept.shape[1]), padding, like)
+
+    def _call(
+        self, group: Group, x: Tensor, heft: Tensor, named: dict[str, Any]
     ) -> tuple[Tensor, Any]:
-        """Run the block on any `looking` tokens, then `x`, which weigh about their sizes."""
-        sizes, hides, bias = group.sizes, group.ragged or looking is not None, None
-        if looking is not None:
-            x, sizes = torch.cat([looking, x], 1), F.pad(sizes, (looking.shape[1], 0))
-        if hides or group.joined:
-            bias = (sizes.clamp(min=1).log() * self.powers[3]).to(linear_dtype(x))
-            bias = bias.where(sizes > 0, torch.finfo(bias.dtype).min) if hides else bias
+        """Call the block on `x`, whose tokens count about `heft` times in attention."""
+        bias = None
+        if group.ragged:
+            bias = (heft.clamp(min=1).log() * self.powers[3]).to(linear_dtype(x))
+            bias = bias.where(heft > 0, torch.finfo(bias.dtype).min)
+        elif group.joined:
+            bias = torch.xlogy(self.powers[3], heft).to(linear_dtype(x))
         if not (nested := self.meter.nested):
             return self.block.run(x, bias, named)
-        real = self.block.turn(sizes > 0) if group.ragged and looking is None else None
-        with _prices_of(nested, group):
+        real = self.block.turn(group.sizes > 0) if group.ragged else None
+        with _prices_of(nested, group, self.length_first):
             return with_mask(nested, real, self.block.run, x, bias, named)
 
     def _round_flops(self, group: Group) -> Tensor:
@@ -259,7 +250,7 @@ class TokenAuction(RoutedLayer, Added):
         pairs = (tokens // 2) * ((tokens - 1) // 2)
         return by_sample + by_token * tokens + 2 * self.dim * pairs
 
-    def _decision(self, batch: Batch, outcomes: list[_Outcome]) -> Decision:
+    def _decision(self, batch: Batch, outcomes: list[_Outcome], ran: list[Group]) -> Decision:
         """A token wins if the block runs on it. Its weight is its size, and its bid its lowest."""
         sizes = batch.spread([group.sizes for group in batch.groups])
         carriers = batch.spread([group.places for group in batch.groups], padding=-1)
@@ -271,9 +262,7 @@ class TokenAuction(RoutedLayer, Added):
                 flops = flops.index_add(0, outcome.group.samples, spent)
         routing = Routing(*(t.reshape(-1, 1) for t in (bids, won, sizes * won)))
         real = None if batch.real is None else batch.real.flatten()
-        origins = torch.cat(
-            [self.block.turn(group.flat_places).flatten() for group in batch.groups]
-        )
+        origins = torch.cat([self.block.turn(group.flat_places).flatten() for group in ran])
         return Decision(routing, sizes.shape, real, [carriers, flops, origins])
 
     @property
@@ -331,27 +320,16 @@ class TokenAuction(RoutedLayer, Added):
         return f"block {self.index + 1} of {self.depth}"
 
 
-def _same(a: Any, b: Any) -> bool:
-    """Whether two blocks got the same mask. A checkpoint or FSDP may have copied it."""
-    comparable = (
-        isinstance(a, Tensor) and isinstance(b, Tensor) and not torch.compiler.is_compiling()
-    )
-    return a is b or (comparable and torch.equal(a, b))
-
-
-def _in_full(reason: str) -> None:
-    if not torch.compiler.is_compiling():
-        warnings.warn(f"A block runs on every token, and saves no time: {reason}.", stacklevel=2)
-
-
-def _prices_of(layers: list[RoutedLayer], group: Group) -> AbstractContextManager[None]:
+def _prices_of(
+    layers: list[RoutedLayer], group: Group, length_first: bool
+) -> AbstractContextManager[None]:
     """Give the routed layers in a block the prices of this group's samples, if each has its own."""
     if torch.compiler.is_compiling():  # There is one group, with every sample in its place.
         return nullcontext()
     own = {layer.taps: PRICES.get(layer.taps) for layer in layers}
     return PRICES.holding(
         {
-            taps: price.of(group.samples.tolist(), group.batch_size)
+            taps: price.of(group.samples.tolist(), group.batch_size, not length_first)
             for taps, price in own.items()
             if isinstance(price, SamplePrices)
         }

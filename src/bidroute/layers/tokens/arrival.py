@@ -1,0 +1,113 @@
+"""Works out which tokens a block is left with, from its input and its mask."""
+
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from bidroute._utils.passes import recomputing
+from bidroute._utils.threads import PerThread
+from bidroute.layers.alignment import on_side
+from bidroute.layers.tokens.blocks import Block
+from bidroute.layers.tokens.groups import Batch
+
+# The model's own loop lies between two blocks, so a `Batch` goes along with the output. It is found
+# by the output's memory too, which a checkpoint's second pass and FSDP's views share.
+_BY_MEMORY: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Batch]] = weakref.WeakKeyDictionary()
+_LAST_SENT: PerThread[tuple[torch.Size, Batch]] = PerThread()
+
+
+def send(batch: Batch, y: Tensor) -> None:
+    """Send `batch` to the next block, along with the output `y`."""
+    y.bidroute_batch = batch  # type: ignore[attr-defined]
+    if not torch.compiler.is_compiling():
+        _BY_MEMORY[_memory(y)] = y.shape, y.stride(), batch
+        _LAST_SENT.values[:] = [(y.shape, batch)]
+
+
+class Arrival:
+    """The way into one block. Calling it gives the tokens left, or None if the call needs all."""
+
+    def __init__(self, block: Block, first: bool) -> None:
+        self.block, self.first = block, first
+        self._followed = False  # whether the last pass got its tokens from the block before
+
+    def __call__(self, given: Tensor, named: dict[str, Any]) -> Batch | None:
+        if obstacle := self.block.obstacle(named):
+            _warn_of_full_run(f"it was called with {obstacle}")
+            return None
+        mask = named.get(self.block.convention.mask)
+        batch = None if self.first else self._sent_with(given)
+        if batch is not None and _same(mask, batch.mask):
+            return batch
+        return self._afresh(self.block.turn(given), mask)
+
+    def _sent_with(self, given: Tensor) -> Batch | None:
+        attached = getattr(given, "bidroute_batch", None)
+        batch = attached if isinstance(attached, Batch) else None
+        if torch.compiler.is_compiling():
+            return batch
+        if batch is None:
+            shape, stride, batch = _BY_MEMORY.get(_memory(given), (None, None, None))
+            batch = batch if (shape, stride) == (given.shape, given.stride()) else None
+        if not recomputing():
+            batch = batch or self._of_a_copy(given)
+            self._followed = batch is not None
+        elif self._followed and batch is None:
+            raise RuntimeError(
+                "A checkpoint gave this block a copy of its input, which doesn't say which tokens "
+                "were joined. Checkpoint without offloading."
+            )
+        return batch
+
+    def _of_a_copy(self, given: Tensor) -> Batch | None:
+        """This thread's last batch, if a hook or a move has left its joined tokens equal."""
+        if not _LAST_SENT.values or _LAST_SENT.values[0][0] != given.shape:
+            return None
+        x = self.block.turn(given).detach()
+        batch: Batch = tree_map_only(Tensor, lambda t: t.to(x.device), _LAST_SENT.values[0][1])
+        again = batch.spread([group.gather(x) for group in batch.groups])
+        if batch.real is not None:
+            again = again.where(batch.real[..., None], x)
+        if not torch.equal(again, x):
+            return None
+        _BY_MEMORY[_memory(given)] = given.shape, given.stride(), batch
+        return batch
+
+    def _afresh(self, x: Tensor, mask: Any) -> Batch | None:
+        """Every real token, each by itself."""
+        if mask is None:
+            return Batch.of(x)
+        tracing, padding = torch.compiler.is_compiling(), self.block.padding(mask, x)
+        if padding is None or not (tracing or padding[1]):
+            _warn_of_full_run("its mask does more than hide padding")
+            return None
+        real, plain = padding
+        if tracing:
+            torch._assert_async(plain, "Joined tokens take only a padding mask")
+        elif real.all():
+            return Batch.of(x)._replace(mask=mask)
+        batch, side = Batch.of(x, real)._replace(mask=mask), self.block.convention.unread
+        if side == "both":
+            return batch
+        read = ~real if side is None else ~real & on_side(real, side)
+        return batch._replace(read=read) if tracing or read.any() else batch
+
+
+def _memory(x: Tensor) -> Any:
+    return torch.func.debug_unwrap(x).untyped_storage()
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Whether two blocks got the same mask. A checkpoint, FSDP or a move may have copied it."""
+    if a is b or torch.compiler.is_compiling():
+        return a is b
+    return isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b)
+
+
+def _warn_of_full_run(reason: str) -> None:
+    if not torch.compiler.is_compiling():
+        warnings.warn(f"A block runs on every token, and saves no time: {reason}.", stacklevel=2)
