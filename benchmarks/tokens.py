@@ -57,7 +57,7 @@ def quality(task: Task, model: nn.Module, budgets: list[float], slope: float | N
                 scores = task.score(answers(task, tome, batches), stock)
                 rows.append({"data": title, "method": "ToMe", "FLOPs": tome.compute, **scores})
             print(*rows[-1 - (slope is not None) :], sep="\n", flush=True)
-    print(table(rows))
+    print(table(rows), end="\n\n")
 
 
 def speed(task: Task, models: dict[str, nn.Module], seconds: float) -> None:
@@ -76,7 +76,7 @@ def speed(task: Task, models: dict[str, nn.Module], seconds: float) -> None:
                 break
         rows.append({"case": case, "batches": done, **{n: ms / done for n, ms in totals.items()}})
         rows[-1]["stock ÷ bids"] = totals["stock"] / totals["bids"]
-    print(table(rows))
+    print(table(rows), end="\n\n")
 
 
 def budget_overhead(task: Task, model: nn.Module, budget: float) -> None:

@@ -51,5 +51,5 @@ def distil(
         optimizer.param_groups[0]["lr"] = lr * min((step + 1) / 5, 1 - step / steps)
         nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
-        for parameter, grad in zip(parameters, before, strict=True):
-            parameter.grad = grad
+        for parameter, own in zip(parameters, before, strict=True):
+            parameter.grad = own

@@ -99,6 +99,7 @@ def fit(
     companion: Companion | None = None,
 ) -> None:
     """`fit_bids`, with another `teacher` than the model itself, and a `companion`."""
+    loss: Loss
     model, batches, forward, loss, target_compute = task
     market = priced_market(model)
     target = market.check_budget("target_compute", target_compute)

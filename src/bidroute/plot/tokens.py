@@ -1,6 +1,6 @@
 """Which tokens were joined, drawn on what they stand for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -35,8 +35,9 @@ def joined_tokens(usage: Usage, shown: Tensor | Sequence[str], *, sample: int = 
     checks.whole("sample", sample, 0, len(next(iter(blocks.values()))) - 1)
     rows = [carriers[sample].cpu() for carriers in blocks.values()]
     depths = sorted({max(round(len(rows) * third / 3), 1) for third in (1, 2, 3)})
+    draw: Callable[[Axes, Any, Tensor], None]
     if not isinstance(shown, Tensor):
-        draw, size, grid = _draw_words, (9, 0.7 + len(" ".join(shown)) / 430), (len(depths), 1)
+        draw, size, grid = _draw_words, (9.0, 0.7 + len(" ".join(shown)) / 430), (len(depths), 1)
     elif shown.ndim == 2:
         draw, size, grid = _draw_frames, (11, 1.7), (len(depths), 1)
     elif shown.ndim == 3:
@@ -85,7 +86,7 @@ def _draw_frames(axes: Axes, spectrogram: Any, carriers: Tensor) -> None:
         spectrogram.detach().cpu().float(), origin="lower", aspect="auto", extent=(0, tokens, 0, 3)
     )
     shares = (1 / _sizes(carriers)).where(carriers >= 0, 0)
-    axes.stairs(shares - 1.1, range(tokens + 1), baseline=-1.1, fill=True)
+    axes.stairs((shares - 1.1).tolist(), range(tokens + 1), baseline=-1.1, fill=True)
     axes.set_ylim(-1.1, 3)
 
 

@@ -97,7 +97,7 @@ class Group(NamedTuple):
         parts = _parts(self.counts)
         if len(parts) == 1:
             return [(self, None)]
-        groups = []
+        groups: list[tuple[Group, Tensor | None]] = []
         for part in parts:
             rows, counts = self.samples.new_tensor(part), [self.counts[row] for row in part]
             places, sizes = (t[rows, : max(*counts, 1)] for t in (self.places, self.sizes))
@@ -142,7 +142,7 @@ class Batch(NamedTuple):
             rows.append(rows[0].new_full((1, *rows[0].shape[1:]), padding))
             index = index.where(self.real, start)
         table = rows[0] if len(rows) == 1 else torch.cat(rows)
-        return table.index_select(0, index.flatten()).unflatten(0, index.shape)
+        return table.index_select(0, index.flatten()).view(*index.shape, *table.shape[1:])
 
     def by_sample(self, values: list[Tensor]) -> Tensor:
         """From each group's `values` [b, ...] to [B, ...]."""
