@@ -99,7 +99,6 @@ def fit(
     companion: Companion | None = None,
 ) -> None:
     """`fit_bids`, with another `teacher` than the model itself, and a `companion`."""
-    loss: Loss
     model, batches, forward, loss, target_compute = task
     market = priced_market(model)
     target = market.check_budget("target_compute", target_compute)
@@ -111,7 +110,8 @@ def fit(
 
     def measure_loss(batch: Any) -> Tensor:
         if callable(loss):
-            return loss(forward(model, batch), batch)
+            own: Tensor = loss(forward(model, batch), batch)
+            return own
         with torch.no_grad():
             expected = forward(model if teacher is None else teacher, batch)
         return distance(loss, model, lambda: forward(model, batch), expected)
