@@ -314,8 +314,8 @@ def test_both_drops_the_experts_where_they_do_not():
 @pytest.mark.parametrize("route", ["tokens", "both"])
 def test_each_sample_can_have_its_own_budget(route):
     _, model, _ = pair("bert", route)
-    mask = (torch.arange(70) < torch.tensor([9, 70, 20])[:, None]).long()
-    ids, budgets = torch.randint(3, 30, (3, 70)), [0.7, 1.0, 0.85]
+    mask = (torch.arange(170) < torch.tensor([9, 170, 20])[:, None]).long()
+    ids, budgets = torch.randint(3, 30, (3, 170)), [0.7, 1.0, 0.85]
     with budget(model, torch.tensor(budgets, dtype=torch.float64)):
         together = model(ids, mask)[0]
     for row, compute in enumerate(budgets):

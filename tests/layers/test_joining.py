@@ -1,6 +1,7 @@
 """One block's auction against a plain reference, a token at a time."""
 
 from contextlib import ExitStack
+from unittest import mock
 
 import torch
 from hypothesis import given
@@ -10,7 +11,7 @@ from torch.testing import assert_close
 
 from bidroute.layers import TokenAuction
 from bidroute.layers.tokens import Convention
-from bidroute.layers.tokens.groups import _parts
+from bidroute.layers.tokens.groups import _CALL_TOKENS, _parts
 
 
 def reference(layer, stock, x, sizes):
@@ -44,6 +45,7 @@ def reference(layer, stock, x, sizes):
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=4), st.floats(0.1, 30), st.integers(0, 99))
+@mock.patch("bidroute.layers.tokens.groups._CALL_TOKENS", 8)  # so that short samples split too
 def test_values_and_gradients_match_the_reference(lengths, price, seed):
     torch.manual_seed(seed)
     blocks = [nn.TransformerEncoderLayer(8, 2, 8, dropout=0, batch_first=True) for _ in range(2)]
@@ -81,4 +83,4 @@ def test_values_and_gradients_match_the_reference(lengths, price, seed):
 def test_groups_hold_each_sample_once_with_little_filler(counts):
     parts = _parts(counts)
     assert sorted(row for part in parts for row in part) == list(range(len(counts)))
-    assert all(counts[part[0]] - counts[part[-1]] <= 32 for part in parts)
+    assert all(counts[part[0]] - counts[part[-1]] <= _CALL_TOKENS for part in parts)

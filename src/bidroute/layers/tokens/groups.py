@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-# One more call of a block takes about as long as this many more tokens, on a CPU.
-_CALL_TOKENS = 32
+# On a CPU, one more group takes about as long as this many more tokens. It has its own auction, and
+# its call of the block reads the weights again, here and in every later block.
+_CALL_TOKENS = 128
 
 
 class Group(NamedTuple):
