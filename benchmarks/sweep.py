@@ -24,6 +24,7 @@ from tiny_models import ARCHITECTURES, LENGTH, Batch, build
 from torch import Tensor, nn
 
 import bidroute
+from bidroute.routers import Auction
 
 LOW_BUDGET = 0.3
 TOLERANCE = 1e-3
@@ -69,7 +70,9 @@ def _checks(stock: nn.Module, model: nn.Module, batch: Batch) -> Iterator[tuple[
     for name, each in batches.items():
         yield f"compute 1 with {name}", _same(_answers(model, each), _answers(stock, each))
 
-    bidroute.set_compute(model, LOW_BUDGET)
+    # Two blocks whose tokens bid cannot go as low as experts.
+    floors = (m.dial[0, 0].item() for m in model.modules() if isinstance(m, Auction))
+    bidroute.set_compute(model, max(LOW_BUDGET, 1.2 * max(floors)))
     unmasked = bidroute.unbind_mask(copy.deepcopy(model))
     for name, each in batches.items():
         yield f"low budget with {name}", _same(_answers(model, each), _answers(unmasked, each))

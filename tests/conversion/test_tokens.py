@@ -216,6 +216,7 @@ class Deaf(FusedBlock):
         DENSE["llama"],
         DENSE["gpt2"],
         DENSE["t5"],
+        (lambda: tf.CLIPTextModel(tf.CLIPTextConfig(**TEXT)), lambda: text()["input_ids"]),
         (lambda: Own(Windowed), lambda: {"x": torch.randn(2, 64, 16)}),
         (lambda: Own(Deaf).bfloat16(), lambda: {"x": torch.randn(2, 20, 16).bfloat16()}),
         (lambda: pair("timm")[1], MODELS["timm"][1]),

@@ -44,7 +44,11 @@ def reference(layer, stock, x, sizes):
     return y, totals, torch.tensor([kept.index(carrier) for carrier in carriers])
 
 
-@given(st.lists(st.integers(1, 50), min_size=1, max_size=4), st.floats(0.1, 30), st.integers(0, 99))
+@given(
+    lengths=st.lists(st.integers(1, 50), min_size=1, max_size=4),
+    price=st.floats(0.1, 30),
+    seed=st.integers(0, 99),
+)
 @mock.patch("bidroute.layers.tokens.groups._CALL_TOKENS", 8)  # so that short samples split too
 def test_values_and_gradients_match_the_reference(lengths, price, seed):
     torch.manual_seed(seed)

@@ -136,7 +136,7 @@ def _convention(modules: list[nn.Module], calls: list[_Call]) -> Convention | st
         if mask is not None and not (block.padding(mask, x) or (None, False))[1]:
             return "its attention mask does more than hide padding"
         if obstacle := block.obstacle(call.named):
-            return f"only some of its blocks get {obstacle}"
+            return f"its blocks are called with {obstacle}"
         if not with_mask(routed, None, _joins, block, call, 1, max(x.shape[1], _SHORT)):
             return _ORDERED
     return convention
@@ -181,10 +181,14 @@ def _joins(block: Block, call: _Call, samples: int, length: int) -> bool:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             expected, out = block.run(repeated, None, {})
+            # With no mask, a switch such as is_causal may count that a mask overrides.
+            as_called, _ = block.run(repeated, None, call.named)
             right, wrong = shuffled(weighted), shuffled(hidden)
     except Exception:  # A block may fail in any way on an argument that is not its mask.
         return False
     if isinstance(out, tuple) and any(extra is not None for extra in out[1:]):
+        return False
+    if mismatch(as_called, expected) >= 1:
         return False
     expected = expected[:, : distinct.shape[1]]
     # Across the wrong dimension, or within the rounding of 16 bits, an ignored mask would pass.

@@ -37,7 +37,8 @@ def joined_tokens(usage: Usage, shown: Tensor | Sequence[str], *, sample: int = 
     depths = sorted({max(round(len(rows) * third / 3), 1) for third in (1, 2, 3)})
     draw: Callable[[Axes, Any, Tensor], None]
     if not isinstance(shown, Tensor):
-        draw, size, grid = _draw_words, (9.0, 0.7 + len(" ".join(shown)) / 430), (len(depths), 1)
+        words = shown[: int((rows[0] >= 0).sum())]
+        draw, size, grid = _draw_words, (9.0, 0.7 + len(" ".join(words)) / 430), (len(depths), 1)
     elif shown.ndim == 2:
         draw, size, grid = _draw_frames, (11, 1.7), (len(depths), 1)
     elif shown.ndim == 3:

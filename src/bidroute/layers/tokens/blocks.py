@@ -69,9 +69,8 @@ class Block:
         for name, value in named.items():
             if value is None or value is False or name == self.convention.mask:
                 continue
-            matters = name in self.names or name in _NEEDS_EVERY_TOKEN
-            by_token = isinstance(value, Tensor) and value.ndim > 0
-            if (matters or by_token) and name not in self.convention.harmless:
+            may_matter = name in self.names or (isinstance(value, Tensor) and value.ndim > 0)
+            if name in _NEEDS_EVERY_TOKEN or (may_matter and name not in self.convention.harmless):
                 return name
         return None
 

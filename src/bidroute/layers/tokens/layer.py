@@ -1,7 +1,7 @@
 """The auction before one block."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -105,8 +105,10 @@ class TokenAuction(RoutedLayer, Added):
         undo.callback(delattr, module, NAME)
         self.block.stock = module.forward
         wrap_forward(module, self, undo)
-        if not any(p.is_meta for p in module.parameters()):
-            _ = self.meter.costs  # now, since sharded weights cannot be run outside a pass
+        # Measure now, since sharded weights cannot run outside a pass. If the block cannot run yet,
+        # whoever needs its costs will measure them, or get the error.
+        with suppress(RuntimeError, ValueError):
+            _ = self.meter.costs
 
     @classmethod
     def install(cls, model: nn.Module, name: str, record: dict[str, Any], undo: ExitStack) -> None:
