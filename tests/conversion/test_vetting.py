@@ -155,8 +155,10 @@ class CoarseLinears(TorchDispatchMode):
 
 
 @pytest.mark.own_device
-def test_the_checks_allow_for_reduced_float32_products(monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+def test_the_checks_allow_for_reduced_float32_products(request):
+    matmul = torch.backends.mkldnn.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    request.addfinalizer(lambda: setattr(matmul, "fp32_precision", before))
     with CoarseLinears():
         assert quickly(mlp(), torch.randn(64, 8))[2].mixture.num_experts == 4
         with pytest.raises(ValueError, match="clamp"):

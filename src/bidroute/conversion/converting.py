@@ -65,6 +65,7 @@ def convert(
         mask: The argument of `model.forward`, if it has it, that is 1 for real tokens.
 
     Examples:
+        >>> import torch
         >>> from bidroute import set_compute
         >>> model = nn.Sequential(nn.Linear(16, 192), nn.GELU(), nn.Linear(192, 16))
         >>> x = torch.randn(100, 16)
