@@ -336,7 +336,7 @@ def test_it_can_be_copied_served_by_threads_and_autocast():
     assert (model.bfloat16()(inputs[0].bfloat16()) - expected[0]).abs().median() < 0.02
 
 
-@pytest.mark.parametrize(("name", "fullgraph"), [("bert", True), ("vit", True), ("timm", False)])
+@pytest.mark.parametrize(("name", "fullgraph"), [("bert", True), ("vit", True), ("bert", False)])
 def test_it_compiles_and_budgets_do_not_recompile(name, fullgraph):
     torch.compiler.reset()
     _, model, batch = pair(name)

@@ -10,6 +10,11 @@ def recomputing() -> bool:
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
+def exporting() -> bool:
+    """`torch.compiler.is_exporting`, which in torch 2.11 is true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def in_reentrant_checkpoint() -> bool:
     """Whether this pass runs without gradients only because backward will run it again with them.
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from bidroute._utils.passes import in_checkpoint, recomputing
+from bidroute._utils.passes import exporting, in_checkpoint, recomputing
 from bidroute._utils.threads import PerTask
 from bidroute.routers import Routing
 
@@ -115,7 +115,7 @@ class Taps:
         """The price for the items of `x`, which have this shape: a scalar, or [items, 1]."""
         if not torch.compiler.is_compiling():
             return self._price(stored, shape, torch.is_grad_enabled())
-        if torch.compiler.is_exporting():
+        if exporting():
             return stored
         return _price(self._key, stored, x.detach(), shape, torch.is_grad_enabled())  # type: ignore[no-any-return]
 

@@ -12,7 +12,7 @@ from bidroute._utils.passes import recomputing
 from bidroute._utils.threads import PerThread
 from bidroute.layers.alignment import on_side
 from bidroute.layers.tokens.blocks import Block
-from bidroute.layers.tokens.groups import Batch
+from bidroute.layers.tokens.groups import Batch, changed
 
 # The model's own loop lies between two blocks, so a `Batch` goes along with the output. It is found
 # by the output's memory too, which a checkpoint's second pass and FSDP's views share.
@@ -89,12 +89,12 @@ class Arrival:
         if tracing:
             torch._assert_async(plain, "Joined tokens take only a padding mask")
         elif real.all():
-            return Batch.of(x)._replace(mask=mask)
-        batch, side = Batch.of(x, real)._replace(mask=mask), self.block.convention.unread
+            return changed(Batch.of(x), mask=mask)
+        batch, side = changed(Batch.of(x, real), mask=mask), self.block.convention.unread
         if side == "both":
             return batch
         read = ~real if side is None else ~real & on_side(real, side)
-        return batch._replace(read=read) if tracing or read.any() else batch
+        return changed(batch, read=read) if tracing or read.any() else batch
 
 
 def _memory(x: Tensor) -> Any:

@@ -1,7 +1,7 @@
 """Which tokens of a batch are left, in groups of samples of about one length."""
 
 from collections import OrderedDict
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +9,16 @@ from torch import Tensor
 # On a CPU, one more group takes about as long as this many more tokens. It has its own auction, and
 # its call of the block reads the weights again, here and in every later block.
 _CALL_TOKENS = 128
+
+
+Record = TypeVar("Record", bound=NamedTuple)
+
+
+def changed(record: Record, **fields: Any) -> Record:
+    """`record._replace`, whose result torch 2.11's compiler loses at a graph break."""
+    kind: Any = type(record)
+    copy: Record = kind(*[fields.get(name, getattr(record, name)) for name in kind._fields])
+    return copy
 
 
 class Group(NamedTuple):
@@ -55,7 +65,7 @@ class Group(NamedTuple):
         """The padding of its samples that is `read` [B, L], as a group of its own."""
         own = torch.arange(read.shape[1], device=read.device).expand_as(self.owners)
         sizes = torch.ones_like(own, dtype=torch.float32)
-        return self._replace(places=own, sizes=sizes, owners=own).keeping(read[self.samples])[0]
+        return changed(self, places=own, sizes=sizes, owners=own).keeping(read[self.samples])[0]
 
     def gather(self, x: Tensor) -> Tensor:
         """Its tokens [b, n, D], from the batch's `x` [B, L, D]."""
@@ -82,14 +92,10 @@ class Group(NamedTuple):
         def moved(values: Tensor) -> Tensor:
             return values.new_zeros(len(keep), width).scatter_add_(1, slots, values)
 
-        kept = self._replace(
-            places=moved(self.places * keep),
-            sizes=moved(self.sizes * keep if carriers is None else self.sizes),
-            owners=slots.gather(1, self.owners),
-            counts=counts,
-            joined=carriers is not None,
-        )
-        return kept, slots
+        places, owners = moved(self.places * keep), slots.gather(1, self.owners)
+        joined = carriers is not None
+        sizes = moved(self.sizes if joined else self.sizes * keep)
+        return Group(self.samples, places, sizes, owners, counts, self.batch_size, joined), slots
 
     def split(self) -> list[tuple["Group", Tensor | None]]:
         """Parts that waste less on filler than their extra calls cost, each with its rows."""

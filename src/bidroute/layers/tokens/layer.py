@@ -17,7 +17,7 @@ from bidroute.layers.taps import PRICES, Decision, SamplePrices
 from bidroute.layers.tokens.arrival import Arrival, send
 from bidroute.layers.tokens.blocks import NAME, Block, Convention
 from bidroute.layers.tokens.costs import BlockMeter
-from bidroute.layers.tokens.groups import Batch, Group
+from bidroute.layers.tokens.groups import Batch, Group, changed
 from bidroute.layers.tokens.joining import BIDDERS, join, least_harm
 from bidroute.routers import Auction, Routing, TokenBidder
 from bidroute.routers.auction import Terms
@@ -151,7 +151,7 @@ class TokenAuction(RoutedLayer, Added):
                 kept = outcome.x if rows is None else outcome.x[rows, : part.sizes.shape[1]]
                 runs.append(self._run(part, kept.to(x.dtype), x, batch.read, named))
 
-        batch, like = batch._replace(groups=[run.group for run in runs]), runs[0].like
+        batch, like = changed(batch, groups=[run.group for run in runs]), runs[0].like
         y = batch.spread([run.y for run in runs])
         if batch.read is not None:
             padding = batch.by_sample([run.padding for run in runs if run.padding is not None])
@@ -200,7 +200,7 @@ class TokenAuction(RoutedLayer, Added):
             weights = sensitivities.pow(sensitivity_power) * sizes.pow(size_power)
             weights = weights * (group.sizes > 0) if group.ragged else weights
             joined = join(x, weights, slots, kept.sizes.shape[1], restoring)
-            outcome = outcome._replace(group=kept, x=joined)
+            outcome = changed(outcome, group=kept, x=joined)
         return outcome
 
     @torch.no_grad()
@@ -225,7 +225,7 @@ class TokenAuction(RoutedLayer, Added):
         looking = group.onlookers(read)
         places = torch.cat([looking.places, group.places], 1)
         sizes = torch.cat([looking.sizes, group.sizes], 1)
-        ran, width = group._replace(places=places, sizes=sizes, counts=None), looking.sizes.shape[1]
+        ran, width = changed(group, places=places, sizes=sizes, counts=None), looking.sizes.shape[1]
         tokens = torch.cat([looking.gather(x), kept], 1)
         y, like = self._call(ran, tokens, F.pad(group.sizes, (width, 0)), named)
         padding = y.gather(1, looking.owners[..., None].expand(-1, -1, y.shape[2]))
