@@ -27,7 +27,8 @@ class Mask(nn.Module):
         self.register_buffer("scale", kept.new_tensor(scale, dtype=torch.float32))
 
     def forward(self, weight: Tensor) -> Tensor:
-        return torch.where(self.kept, weight * self.scale, self.frozen)
+        # Exact at 0 and 1, and unlike `where` it is vectorised on the CPU.
+        return self.frozen.to(weight).lerp(weight * self.scale, self.kept.to(weight))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         if f"{prefix}kept" in state:
