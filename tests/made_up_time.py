@@ -27,7 +27,7 @@ def clock(monkeypatch):
         clock.time += 1e-3
         return clock.time
 
-    monkeypatch.setattr("bidroute.judging.timing.time", SimpleNamespace(perf_counter=read))
+    monkeypatch.setattr("bidroute._utils.clock.time", SimpleNamespace(perf_counter=read))
     monkeypatch.setattr("bidroute.conversion.planning._STEPS", 20)
     with nn.modules.module.register_module_forward_hook(advance):
         yield clock

@@ -63,6 +63,31 @@ def modules_in(model: nn.Module) -> list[nn.Module]:
     return found
 
 
+@contextmanager
+def traceless(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """Hide passes through `module` from batch-norm statistics, random state and dispatch modes."""
+    devices = [] if device.type in ("cpu", "meta") else [device]
+    with (
+        _disable_current_modes(),
+        evaluating(module.modules()),
+        torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"),
+    ):
+        yield
+
+
+def placed(module: nn.Module, x: Tensor) -> Tensor:
+    """A copy of `x` where `module` runs and, if both are floating-point, in its dtype."""
+    like = next(module.parameters(), x)
+    floating = x.is_floating_point() and like.is_floating_point()
+    return x.detach().to(_device_of(module, x), like.dtype if floating else x.dtype, copy=True)
+
+
+def _device_of(module: nn.Module, x: Tensor) -> torch.device:
+    # Offloaded weights are on the meta device, and buffers are where they run.
+    present = (t for t in chain(module.parameters(), module.buffers()) if not t.is_meta)
+    return next(present, next(module.parameters(), x)).device
+
+
 def probe(
     module: nn.Module, x: Tensor, run: Callable[[Tensor], Any] | None = None
 ) -> tuple[Any, int]:
@@ -71,16 +96,8 @@ def probe(
     Routed layers inside it bill themselves, and PEFT's adapters count as merged, so neither is in
     the figure. Random state, batch-norm statistics and whoever watches the caller see nothing.
     """
-    like = next(module.parameters(), x)
-    floating = x.is_floating_point() and like.is_floating_point()
-    # Offloaded weights are on the meta device, and buffers are where they run.
-    present = (t for t in chain(module.parameters(), module.buffers()) if not t.is_meta)
-    device = next(present, like).device
-    devices = [] if device.type in ("cpu", "meta") else [device]
     with (
-        _disable_current_modes(),
-        evaluating(module.modules()),
-        torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"),
+        traceless(module, _device_of(module, x)),
         torch.inference_mode(False),
         # Without gradients, torch's transformer layers take a fused path that hides their FLOPs.
         torch.enable_grad(),
@@ -89,8 +106,8 @@ def probe(
         _counter() as counter,
         _share_of(_billed_elsewhere(module), counter.get_total_flops) as others,
     ):
-        x = x.detach().to(device, like.dtype if floating else x.dtype, copy=True)
-        out = contextvars.Context().run(run or module, x.requires_grad_(floating).clone())
+        x = placed(module, x).requires_grad_(x.is_floating_point())
+        out = contextvars.Context().run(run or module, x.clone())
     return out, counter.get_total_flops() - sum(others)
 
 

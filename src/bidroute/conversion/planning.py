@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bidroute._utils.batches import Batches, Forward
+from bidroute._utils.clock import now
 from bidroute.conversion.discovery import mismatch
 from bidroute.conversion.replacing import WHOLE_MODEL
 from bidroute.fitting.losses import main_tensor
 from bidroute.judging.measures import OF_TOKENS
-from bidroute.judging.timing import now
 
 # The held-out batches are run for every row of the table. They are at most this share of all, take
 # at most this share of the time limit for one pass, and hold at most so many items.

@@ -1,6 +1,6 @@
 """What a layer asks of its experts."""
 
-from functools import partial
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -40,10 +40,15 @@ class Experts(Rebuildable):
 
         By default, those that torch counts when that expert alone wins.
         """
+        runs = (self.alone(index) for index in range(len(self)))
+        return [probe(self, example, run)[1] / len(example) for run in runs]
 
-        def run(expert: int, x: Tensor) -> Tensor:
-            won = (torch.arange(len(self), device=x.device) == expert).repeat(len(x), 1)
+    def alone(self, index: int) -> Callable[[Tensor], Tensor]:
+        """A function that runs one expert on all the items that it gets."""
+
+        def run(x: Tensor) -> Tensor:
+            won = (torch.arange(len(self), device=x.device) == index).repeat(len(x), 1)
             out: Tensor = self(x, won, won.float())
             return out
 
-        return [probe(self, example, partial(run, e))[1] / len(example) for e in range(len(self))]
+        return run

@@ -37,7 +37,8 @@ class ExpertList(nn.ModuleList, Experts):
         self, x: Tensor, won: Tensor, weights: Tensor, max_winners: int | None = None
     ) -> Tensor:
         """Run `x` [items, ...] through the experts that it `won` [items, experts]."""
-        winners = won.T.nonzero()[:, 1].split(won.sum(0).tolist())
+        counts = won.sum(0).tolist()
+        winners = won.T.nonzero()[:, 1].split(counts) if any(counts) else [()] * len(self)
         idle: list[Tensor] = []
         results, shape = [], None
         for index, (expert, items) in enumerate(zip(self, winners, strict=True)):
@@ -66,6 +67,8 @@ def zeros_from(
     sources: Iterable[Tensor], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """Zeros that send zero gradients to `sources`: DDP waits for one from every parameter."""
+    if not torch.is_grad_enabled():
+        return torch.zeros(shape, dtype=dtype, device=device)
     out: Tensor = _Zeros.apply(shape, dtype, device, *(t for t in sources if t.requires_grad))
     return out
 

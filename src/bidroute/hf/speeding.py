@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import bidroute
 from bidroute._utils import checks
 from bidroute._utils.batches import Batches
+from bidroute._utils.clock import now
 from bidroute._utils.probing import evaluating
 from bidroute._utils.progress import say
 from bidroute.conversion.comparing import dial_of
@@ -17,7 +18,6 @@ from bidroute.conversion.speeding import TIME_LIMIT, check_request
 from bidroute.hf.frontends import Frontend, frontend
 from bidroute.hf.recording import Batch, generate_again, generates, recording, written_logits
 from bidroute.judging import Comparison
-from bidroute.judging.timing import now
 
 X = TypeVar("X")
 

@@ -12,13 +12,14 @@ import torch
 from torch import nn
 
 from bidroute._utils.batches import Forward
+from bidroute._utils.clock import seconds
 from bidroute._utils.probing import count_flops
 from bidroute._utils.progress import say
 from bidroute.judging.answers import kind_of
 from bidroute.judging.comparison import Comparison, Row
 from bidroute.judging.judge import Judge, Loss, Metric, MetricJudge, Run
 from bidroute.judging.measures import OF_TOKENS
-from bidroute.judging.timing import race, seconds
+from bidroute.judging.timing import race
 from bidroute.pricing import set_compute
 
 RUNTIMES = ("torch", "onnx", "onnx-int8")

@@ -1,7 +1,6 @@
 """Wall-clock time on a machine whose speed drifts: rivals take turns on the same batches."""
 
 import re
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bidroute._utils.clock import now, seconds
 from bidroute.judging.judge import Run
 
 # The modules with which a part of a model starts, and the one with which it ends.
@@ -24,19 +24,6 @@ class Pace(NamedTuple):
 
     stock: float
     ours: float
-
-
-def now() -> float:
-    """The time, once the accelerator has caught up."""
-    if torch.accelerator.is_available():
-        torch.accelerator.synchronize()
-    return time.perf_counter()
-
-
-def seconds(run: Run, batch: Any) -> float:
-    start = now()
-    run(batch)
-    return now() - start
 
 
 def race(stock: Run, ours: Run, batches: list[Any], least: float, fewest: int) -> Pace:

@@ -20,6 +20,15 @@ class Bill(NamedTuple):
     router: Tensor
     shared: Tensor
     dense: Tensor  # of every expert, with any routed layers inside them in full
+    # `experts` and `dense` at the layer's costs, if those aren't the FLOPs
+    paid: Tensor | None = None
+    full: Tensor | None = None
+
+    def costs(self) -> tuple[Tensor, Tensor]:
+        """What each item paid, and what every expert would have cost."""
+        if self.paid is None or self.full is None:
+            return self.experts, self.dense
+        return self.paid, self.full
 
 
 class Spending(NamedTuple):

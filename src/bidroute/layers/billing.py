@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from bidroute._utils.precision import constant
 from bidroute.layers.base import Bill, Spending
-from bidroute.layers.costs import CostMeter, Item
+from bidroute.layers.costs import CostMeter, Costs, Item
 from bidroute.layers.taps import Decision
 from bidroute.routers import Auction
 
@@ -19,15 +19,21 @@ def bill(
 ) -> Bill:
     """The FLOPs of each item."""
     won, item, real = decision.routing.won.cpu(), Item.of(decision.details[0]), decision.real
-    own, full = meter.costs(item)
     # A pool takes the items with all the dimensions that count them.
     pooled = item._replace(shape=(1,) * (len(decision.shape) - 1) + item.shape)
     counted = (won.new_ones(len(won)) if real is None else real.cpu()).double()
+
+    def totals(costs: Costs) -> tuple[Tensor, Tensor]:
+        winners = (won * constant(costs.own, torch.float64, won.device)).sum(-1)
+        return winners, counted * sum(costs.full)
+
+    experts, dense = totals(meter.counted(item))
     return Bill(
-        (won * constant(own, torch.float64, won.device)).sum(-1),
+        experts,
         counted * (router_flops + meter.flops("pool", pool, pooled)),
         counted * meter.flops("shared", shared, item),
-        counted * sum(full),
+        dense,
+        *(() if meter.markups is None else totals(meter.costs(item))),
     )
 
 

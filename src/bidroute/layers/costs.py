@@ -1,5 +1,6 @@
 """The one owner of a mixture's costs."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -13,6 +14,7 @@ from bidroute._utils.precision import constant
 from bidroute._utils.probing import modules_in, probe
 from bidroute.experts import ExpertList, Experts
 from bidroute.layers.base import RoutedLayer, nested_layers
+from bidroute.layers.stopwatch import timed_costs
 from bidroute.layers.taps import Decision
 
 T = TypeVar("T")
@@ -32,7 +34,7 @@ class Item(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """Each expert's FLOPs for one item."""
+    """Each expert's cost for one item, in FLOPs."""
 
     own: tuple[float, ...]  # less the routed layers in it, which bill themselves
     full: tuple[float, ...]  # with those in full, which is what its bid must beat
@@ -45,10 +47,12 @@ class CostMeter:
         experts: The layer's experts, in whatever wrapper another library has put them.
         usual: The item that prices and reach are stated for.
         given: Costs that the user has stated, which then hold for every item.
+        markups: For experts that were timed, each one's cost over its FLOPs.
     """
 
     def __init__(self, experts: nn.Module, usual: Item, given: tuple[float, ...] | None) -> None:
         self.experts, self.usual, self.given = experts, usual, given
+        self.markups: tuple[float, ...] | None = None
         self._measured: dict[tuple[str, Item], tuple[list[object], Any]] = {}
 
     @property
@@ -60,6 +64,33 @@ class CostMeter:
 
     def costs(self, item: Item | None = None) -> Costs:
         """The experts' costs for `item`, or for a usual one."""
+        flops = self.counted(item)
+        if self.markups is None:
+            return flops
+        pairs = zip(self.markups, _work(flops, item or self.usual), strict=True)
+        costs = tuple([markup * work for markup, work in pairs])
+        return Costs(costs, costs)
+
+    def time(self, batch: Tensor) -> None:
+        """Have the costs follow the experts' times on this batch of items."""
+        if any(isinstance(module, RoutedLayer) for module in self.experts.modules()):
+            raise ValueError(
+                "Experts that hold routed layers cannot be timed, since their time depends on the "
+                "price. Time the inner layers instead."
+            )
+        try:
+            costs = timed_costs(self.inner, batch)
+        except (RuntimeError, IndexError, AssertionError) as error:
+            raise ValueError(
+                f"Cannot time the experts on a batch of shape {list(batch.shape)}: {error}\n"
+                "Pass a batch like the layer's input."
+            ) from error
+        work = _work(_measure(self.inner, batch[:1]), Item.of(batch))
+        self.markups = tuple(cost / each for cost, each in zip(costs, work, strict=True))
+        self.given = None
+
+    def counted(self, item: Item | None = None) -> Costs:
+        """The experts' FLOPs for `item`, or for a usual one."""
         if self.given is not None:
             return Costs(self.given, self.given)
         experts, item = self.inner, item or self.usual
@@ -73,7 +104,7 @@ class CostMeter:
                 "the model once before it, with items of that fixed shape, or pass costs."
             )
         if known is None or isinstance(experts, ExpertList):  # whose forward breaks the graph too
-            known = [], torch.compiler.disable(self.costs)(item)
+            known = [], torch.compiler.disable(self.counted)(item)
         costs: Costs = known[1]
         return costs
 
@@ -106,9 +137,16 @@ class CostMeter:
 
 
 def structure_of(part: nn.Module) -> list[object]:
-    """What changes when a module in `part` is replaced or resized."""
+    """What changes when a module in `part` is replaced or resized, or a routed one is timed."""
     modules = modules_in(part)
-    return [*modules, *(p.shape for m in modules for p in m._parameters.values() if p is not None)]
+    owners = [m._parameters.values() for m in modules if m._parameters]
+    shapes = [p.shape for each in owners for p in each if p is not None]
+    return [*modules, *shapes, *[m.usual_costs for m in modules if isinstance(m, RoutedLayer)]]
+
+
+def _work(flops: Costs, item: Item) -> list[float]:
+    """What a timed cost grows with. An expert with no FLOPs to count still reads its item."""
+    return [max(each, math.prod(item.shape), 1) for each in flops.full]
 
 
 def _measure(experts: Experts, example: Tensor) -> Costs:
@@ -132,7 +170,7 @@ def nested_flops(
 
     def note(layer: RoutedLayer, decision: Decision) -> None:
         nonlocal total
-        total += float(layer.bill(decision).dense.sum())
+        total += float(layer.bill(decision).costs()[1].sum())
 
     def listen(x: Tensor) -> Any:
         with ExitStack() as stack:

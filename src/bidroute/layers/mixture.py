@@ -27,6 +27,7 @@ from bidroute.routers.auction import Terms
 from bidroute.routers.selection import revive
 
 _REMEDY = "Pass example_input (a batch of what the experts get) or costs."
+_NO_BATCH = 'costs="time" needs example_input: a batch of as many items as an expert will get.'
 _NO_EXPORT = (
     "A list of modules as experts cannot be exported, since Python decides which of them to call. "
     "Use FeedForwardExperts."
@@ -43,12 +44,13 @@ class MixtureOfExperts(RoutedLayer):
         pool: A module that makes the router's features from `x`. Their leading dimensions then
             count the items, and experts get whole samples.
         costs: Each expert's FLOPs for one item. If left out, they are measured for each shape of
-            item, and again when a module is replaced.
+            item, and again when a module is replaced. `"time"` calls `time_experts` on
+            `example_input`.
         example_input: A batch of items to measure costs on, if they aren't vectors of `dim`
             features.
 
     Attributes:
-        costs: [experts], each expert's FLOPs for an item like those of `example_input`.
+        costs: [experts], each expert's cost in FLOPs, for an item like those of `example_input`.
 
     Examples:
         >>> from bidroute import BiddingRouter, FeedForwardExperts
@@ -66,7 +68,7 @@ class MixtureOfExperts(RoutedLayer):
         *,
         shared: nn.Module | None = None,
         pool: nn.Module | None = None,
-        costs: Sequence[float] | Tensor | None = None,
+        costs: Sequence[float] | Tensor | Literal["time"] | None = None,
         example_input: Tensor | None = None,
     ) -> None:
         experts = _as_experts(experts)
@@ -74,7 +76,11 @@ class MixtureOfExperts(RoutedLayer):
         for name, part in {"router": router, "shared": shared, "pool": pool}.items():
             if not isinstance(part, nn.Module) and (part is not None or name == "router"):
                 raise TypeError(f"{name} must be an nn.Module, got {type(part).__name__}")
-        given = None if costs is None else _checked_costs(costs, self.num_experts)
+        timed = isinstance(costs, str) and bool(checks.choice("costs", costs, ("time",)))
+        if timed and example_input is None:
+            raise ValueError(_NO_BATCH)
+        counted = costs is None or isinstance(costs, str)
+        given = None if counted else _checked_costs(costs, self.num_experts)
         usual, self._vectors = _usual_item(experts, router, pool, example_input, given is None)
         self.meter = CostMeter(experts, usual, given)
         self.experts: nn.Module = experts
@@ -88,6 +94,35 @@ class MixtureOfExperts(RoutedLayer):
                 f"Cannot measure costs on an input of shape {[1, *usual.shape]}: {error}\n{_REMEDY}"
             ) from error
         self.move_record(next(self.parameters(), self.costs).device)
+        if timed and example_input is not None:
+            self.time_experts(example_input)
+
+    def time_experts(self, example_input: Tensor) -> None:
+        """Price the experts by their measured time, where FLOPs would misprice them.
+
+        Each expert runs on the whole batch in eval mode, on its present device and under any
+        autocast around this call. `compute` and budgets then count time, and `usage.flops` still
+        counts FLOPs. The costs are saved with the layer. Call `calibrate` afterwards.
+
+        Args:
+            example_input: A batch like the layer's `x`, of as many items as an expert will get.
+
+        Examples:
+            >>> from bidroute import BiddingRouter
+            >>> experts = [nn.Conv2d(8, 8, size, padding="same") for size in (1, 7)]
+            >>> images = torch.zeros(4, 8, 16, 16)
+            >>> layer = MixtureOfExperts(experts, BiddingRouter(8, 2), example_input=images)
+            >>> layer.time_experts(images)
+        """
+        if self.taps.account is not None:
+            raise RuntimeError(
+                "A controller is steering this layer by its present costs. Time the experts before "
+                "you build it, or after controller.remove()."
+            )
+        self.meter.time(_items_of(example_input, self.pool))
+        if (auction := self.auction) is not None:
+            auction.calibrated.zero_()
+            auction.reading = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Keep the costs with the experts and the auction, also when either is replaced."""
@@ -97,7 +132,7 @@ class MixtureOfExperts(RoutedLayer):
             inner = _as_experts(next((m for m in value.modules() if isinstance(m, Experts)), value))
             self._check_count("The replacement has", len(inner))
             if inner is not self.meter.inner:  # else it is a wrapper, such as PEFT's
-                self.meter.given = None
+                self.meter.given = self.meter.markups = None
             self.meter.experts = value
         elif name == "router":
             router = _unwrapped(value)
@@ -177,10 +212,11 @@ class MixtureOfExperts(RoutedLayer):
             "custom": self.shared is not None or self.pool is not None,
             "mask": None if self.bound_mask is None else self.bound_mask[1:],
             "costs": self.meter.given,
-        }
+        } | ({"markups": self.meter.markups} if self.meter.markups else {})
 
     def load_record(self, record: dict[str, Any]) -> None:
         self.meter.given = record["costs"] and tuple(record["costs"])
+        self.meter.markups = tuple(record["markups"]) if "markups" in record else None
 
     def migrate(self, record: dict[str, Any], state: dict[str, Any], prefix: str) -> None:
         mixture_from_format_1(self, record, state, prefix)
@@ -327,13 +363,17 @@ def _usual_item(
         if dim is None and needed:
             raise ValueError(f"Cannot measure costs: the router has no attribute dim. {_REMEDY}")
         return Item((dim or 1,)), 1
+    items = _items_of(example, pool)
+    tokens = pool is None and example.shape[2:] == (getattr(router, "dim", 0),)
+    return Item.of(items), example.shape[1] if tokens else 1
+
+
+def _items_of(example: Tensor, pool: nn.Module | None) -> Tensor:
+    """A user's example as the batch that experts get."""
     if not isinstance(example, Tensor) or example.ndim == 0 or len(example) == 0:
         raise ValueError(f"example_input must be a batch of items, got {example!r}")
     item_dims = 1 if pool is None else probe(pool, example)[0].ndim - 1
-    tokens = pool is None and example.shape[2:] == (getattr(router, "dim", 0),)
-    return Item.of(example.reshape(-1, *example.shape[item_dims:])), example.shape[
-        1
-    ] if tokens else 1
+    return example.reshape(-1, *example.shape[item_dims:])
 
 
 def _unwrapped(router: Any) -> nn.Module:

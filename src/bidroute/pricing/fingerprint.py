@@ -6,7 +6,6 @@ Quantising to 8 bits is rounding too, so quantised weights are read as the value
 """
 
 import functools
-import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from bidroute._utils import quantizers
 from bidroute._utils.indexing import take
+from bidroute._utils.sharding import sharded
 from bidroute.experts.int8 import int8_of
 from bidroute.experts.stacked import as_stored, weight_names
 from bidroute.layers.base import routed_layers
@@ -150,12 +150,6 @@ def _fits_16_bits(rows: Tensor) -> Tensor:
 
 def _rms(values: Tensor) -> float:
     return float(values.square().mean().sqrt())
-
-
-def sharded(parameter: Tensor) -> bool:
-    """Whether other ranks hold parts of it."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(parameter, module.DTensor)
 
 
 def _parts(name: str) -> list[str]:

@@ -56,8 +56,11 @@ class _Totals:
 
     @property
     def compute(self) -> float:
-        """`expert_flops / dense_flops`, or 0 if nothing ran."""
-        return self.expert_flops / (self.dense_flops or 1)
+        """The winners' cost over that of every routed expert, or 0 if nothing ran.
+
+        It is `expert_flops / dense_flops`, unless a layer prices its experts by time.
+        """
+        return self._total("paid") / (self._total("full") or 1)
 
 
 class LayerUsage(_Totals):
@@ -123,7 +126,8 @@ class LayerUsage(_Totals):
     def _record(self, decision: Decision) -> None:
         won, shape = decision.routing.won, tuple(decision.shape) or (1,)
         items = len(won) if decision.real is None else int(decision.real.sum())
-        bill = Bill(*(flops.view(shape) for flops in self._layer.bill(decision)))
+        bill = self._layer.bill(decision)
+        bill = Bill(*(flops.view(shape) for flops in (*bill[:4], *bill.costs())))
         won, carriers = won.reshape(*shape, won.shape[1]), self._layer.carriers(decision)
         outcome, origins = self._layer.outcome(decision), self._layer.origins(decision)
         real = None if decision.real is None else decision.real.reshape(shape).clone()
@@ -163,9 +167,8 @@ class Usage(_Totals):
 
     def _total(self, part: str) -> float:
         # A nested layer's full cost is already part of the expert that it lies in.
-        counted = (
-            u for u in self.layers.values() if part != "dense" or u._layer not in self._nested
-        )
+        skipped = self._nested if part in ("dense", "full") else ()
+        counted = (usage for usage in self.layers.values() if usage._layer not in skipped)
         return math.fsum(usage._total(part) for usage in counted)
 
     def __repr__(self) -> str:

@@ -118,15 +118,14 @@ class Auction(FullPrecisionBuffers):
     def limits(self, bids: Tensor, costs: Tensor | None) -> Tensor:
         """The highest price at which each bid is worth its cost."""
         limits = boosted(bids, (self.boost + self.tiebreak).exp_())
-        if costs is not None:
-            return limits.mul_(self.bid_scale / costs)
-        return limits if self.bid_scale == 1 else limits.mul_(self.bid_scale)
+        limits = limits if self.bid_scale == 1 else limits.mul_(self.bid_scale)
+        return limits if costs is None else limits.div_(costs)
 
     def demand(self, bids: Tensor, costs: Tensor | None, charges: Tensor) -> tuple[Tensor, Tensor]:
         """Return `limits` and `steps`, which give an item's spending at every price.
 
         If the experts are billed `charges`, then at price p it spends `steps[limits >= p].sum()`,
-        on top of what it spends at any price.
+        on top of what it spends at any price. Equal `costs` must have equal `charges`.
         """
         limits = self.limits(bids, costs)
         steps = charges.expand_as(limits)
@@ -134,6 +133,8 @@ class Auction(FullPrecisionBuffers):
             steps = steps * highest(limits, self.max_experts)
         if not self.min_experts:
             return limits, steps
+        if costs is None:  # The best bidders run at any price.
+            return limits, steps * ~highest(limits, self.min_experts)
 
         def spending(won: Tensor) -> Tensor:
             return (self._fill(won, limits, costs) * charges).sum(-1, True)
