@@ -22,10 +22,11 @@ import bidroute
 import bidroute.hf
 from bidroute import onnx
 from bidroute._utils.probing import copy_sharing
-from bidroute.conversion.comparing import dial_of, route_of
+from bidroute.conversion.comparing import route_of
 from bidroute.judging.bench import resolved
 from bidroute.judging.judge import Judge
 from bidroute.onnx.files import write
+from bidroute.pricing.dial import dial_of
 
 Part = Literal["speed_up", "export", "export_ours", "quality", "speed", "int8"]
 FILES = {"ONNX float32": "stock.onnx", "ONNX int8": "stock8.onnx", "ours, ONNX int8": "ours8.onnx"}

@@ -15,10 +15,11 @@ from torch.testing import assert_close
 
 import bidroute
 from bidroute import MixtureOfExperts, compare, convert, speed_up
-from bidroute.conversion.comparing import dial_of, route_of
+from bidroute.conversion.comparing import route_of
 from bidroute.conversion.searching import search
 from bidroute.conversion.undoing import stock_copy
 from bidroute.judging import Row
+from bidroute.pricing.dial import dial_of
 
 pytestmark = pytest.mark.usefixtures("clock")
 

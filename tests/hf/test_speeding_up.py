@@ -118,6 +118,9 @@ def test_an_encoder_decoder_needs_no_decoder_inputs():
         ([], {"processor": tokenizer()}, "samples is empty"),
         (texts(4), {"processor": tokenizer(), "call_options": {"batch_size": 8}}, "at least two"),
         (texts(), {"processor": tokenizer(), "max_loss": 5}, "share below 1"),
+        # With no samples, these can only show before the recording.
+        ([], {"processor": tokenizer(), "kind": "clases"}, "kind must be"),
+        ([], {"processor": tokenizer(), "runtme": "onnx"}, "runtme"),
     ],
 )
 def test_bad_input_is_named(samples, options, message):

@@ -100,7 +100,7 @@ def test_a_missing_or_outdated_calibration_says_what_to_do():
         (lambda model: set_compute(model, 0.1), "from 0.25 to 1. Lower min_experts"),
         (lambda model: set_compute(model, 50), "from 0 to 1, got 50"),
         (lambda model: calibrate(model, iter([])), "empty"),
-        (lambda model: calibrate(model, torch.randn(4, DIM)), "single batch in a list"),
+        (lambda model: calibrate(model, torch.randn(4, DIM)), "single one in a list"),
         (lambda model: calibrate(model, ["text"]), "got str"),
         (lambda model: calibrate(model, [(torch.randn(4, DIM), 1, 2)]), r"If it is \(x, y\)"),
         (lambda model: calibrate(model, [torch.randn(4, 3)]), r"got \[4, 3\]"),

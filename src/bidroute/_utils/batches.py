@@ -67,14 +67,14 @@ class Batches:
     """A user's batches, in any order, so that a sample stands for all of them even if sorted.
 
     A sequence or a plain `DataLoader` is read where it is needed. Anything else is read once, and
-    an even sample of `most` batches is held.
+    an even sample of `most` batches is held. Errors call them by `name`.
     """
 
-    def __init__(self, source: Iterable[Any], most: int) -> None:
+    def __init__(self, source: Iterable[Any], most: int, name: str = "batches") -> None:
         if isinstance(source, Tensor | Mapping | str) or not hasattr(source, "__iter__"):
             raise TypeError(
-                "batches must be a list, loader or iterator of batches, got "
-                f"{type(source).__name__}. Put a single batch in a list."
+                f"{name} must be a list, loader or iterator of {name}, got "
+                f"{type(source).__name__}. Put a single one in a list."
             )
         self._loader = None
         self._entries: Sequence[Any]  # batches, or for a loader the indices of their samples
@@ -88,9 +88,9 @@ class Batches:
         ):
             self._loader, self._entries = source, list(source.batch_sampler)
         else:
-            self._entries = _thinned(source, most)
+            self._entries = _thinned(source, most, name)
         if not self._entries:
-            raise ValueError("batches is empty. If it is an iterator, was it used up before?")
+            raise ValueError(f"{name} is empty. If it is an iterator, was it used up before?")
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -142,7 +142,7 @@ def _spread(count: int, most: int) -> list[int]:
     return [draw.randrange(start, stop) for start, stop in pairwise(edges)]
 
 
-def _thinned(source: Iterable[Any], most: int) -> list[Any]:
+def _thinned(source: Iterable[Any], most: int, name: str) -> list[Any]:
     """An even sample of up to `most` batches, from one pass that holds at most twice as many."""
     try:
         limit = len(source)  # type: ignore[arg-type]
@@ -160,7 +160,7 @@ def _thinned(source: Iterable[Any], most: int) -> list[Any]:
             kept[-1] = batch
     if any(True for _ in islice(stream, 1)):
         warnings.warn(
-            f"batches has no length, so only its first {limit} were read. If it is sorted, shuffle "
+            f"{name} has no length, so only its first {limit} were read. If it is sorted, shuffle "
             "it, or pass a list or a DataLoader.",
             stacklevel=4,
         )

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from bidroute._utils.batches import Batches, Forward
 from bidroute._utils.probing import copy_sharing
 from bidroute._utils.progress import say
-from bidroute.conversion.comparing import dial_of
 from bidroute.conversion.converting import ROUTES, route_experts
 from bidroute.conversion.mixing import equate
 from bidroute.conversion.planning import Clock, Workload
@@ -29,6 +28,7 @@ from bidroute.judging.measures import OF_ODDS
 from bidroute.layers import TokenAuction
 from bidroute.pricing import set_compute
 from bidroute.pricing.calibration import find_dial
+from bidroute.pricing.dial import dial_of
 
 _WORTHWHILE = 1.1
 # What would be a good outcome, at which a route must save time to be tried at all.
@@ -52,8 +52,7 @@ class Attempt:
         clock: Clock,
         routes: Sequence[str],
     ) -> None:
-        self.model, self.max_loss, self.clock, self.mask = model, max_loss, clock, trial.mask
-        self.routes = routes
+        self.model, self.max_loss, self.clock, self.routes = model, max_loss, clock, routes
         self.reasons: dict[str, str] = {}  # why a route has no rows
         self.states: dict[str, dict[str, Tensor]] = {}
         stock, sample = copy_sharing(model), data.sample(3)
@@ -87,7 +86,7 @@ class Attempt:
 
     def tokens(self, undo: ExitStack) -> list[TokenAuction]:
         task, steps, names = self.prepare("tokens", 0.5, undo)
-        stacks = add_auctions(task, names, self.mask, undo)
+        stacks = add_auctions(task, names, self.trial.mask, undo)
         auctions = [layer for stack in stacks.values() for layer in stack]
         floor = floor_of(task)
         task = task._replace(target=max(task.target, floor + 0.3 * (1 - floor)))
@@ -104,7 +103,7 @@ class Attempt:
         short = self.workload.items < _SHORT * self.workload.samples
         target = 0.3 if short and self.trial.kind == "classes" else 0.65
         task, steps, names = self.prepare("experts", target, undo)
-        route_experts(task, names, undo, steps=steps, mask=self.mask)
+        route_experts(task, names, undo, steps=steps, mask=self.trial.mask)
         self.sweep("experts", task.target)
 
     def both(self, auctions: list[TokenAuction], undo: ExitStack) -> None:
@@ -132,7 +131,9 @@ class Attempt:
         if self.trial.runtime == "torch":
             self.say(f"Timing what {route} could save")
             bench, hopeful = self.bench, self.task(_HOPEFUL)[0]
-            saved = screen(route, hopeful, bench.stock, self.trial.serve, bench.batches, self.mask)
+            saved = screen(
+                route, hopeful, bench.stock, self.trial.serve, bench.batches, self.trial.mask
+            )
             names = [name for name, share in saved.items() if share > 0]
             most = 1 / max(1 - sum(saved[name] for name in names), 0.01)
             if most < _WORTHWHILE:
@@ -150,7 +151,7 @@ class Attempt:
         kind, forward = self.trial.kind, self.trial.forward
         loss = "auto" if kind == "auto" else "kl" if kind in OF_ODDS else "mse"
         if kind == "spans":  # Both ends count, and neither can lie in the padding.
-            forward = partial(_spans, forward, self.mask)
+            forward = partial(_spans, forward, self.trial.mask)
         elif kind == "labels":  # They may be classes, or each a choice of its own.
             loss = "auto"
         return Task(self.model, batches, forward, loss, target), steps

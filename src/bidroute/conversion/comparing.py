@@ -17,6 +17,7 @@ from bidroute.judging.judge import Metric
 from bidroute.judging.measures import KINDS
 from bidroute.layers import TokenAuction
 from bidroute.pricing import budget, set_compute
+from bidroute.pricing.dial import dial_of
 from bidroute.pricing.market import priced_market
 
 _BUDGETS = (0.25, 0.5, 0.75)
@@ -57,7 +58,7 @@ def compare(
         >>> [(row.route, row.compute, row.loss > 1e-6) for row in table.rows]
         [('stock', None, False), ('experts', 0.5, True), ('experts', 1.0, False)]
     """
-    trial = checked_trial(forward, serve, kind, metric, runtime)._replace(mask=mask)
+    trial = checked_trial(forward, serve, kind, metric, runtime, mask)
     market = priced_market(model)
     sample = Batches(batches, checks.whole("max_batches", max_batches)).sample(max_batches)
     low, present, high = dial_of(model)
@@ -89,7 +90,12 @@ def compare(
 
 
 def checked_trial(
-    forward: Forward, serve: Forward | None, kind: str, metric: Metric | None, runtime: str
+    forward: Forward,
+    serve: Forward | None,
+    kind: str,
+    metric: Metric | None,
+    runtime: str,
+    mask: str | None,
 ) -> Trial:
     """These arguments, if they go together."""
     checks.choice("kind", kind, KINDS)
@@ -103,18 +109,7 @@ def checked_trial(
     for name, function in {"forward": forward, "serve": serve, "metric": metric}.items():
         if function is not None and not callable(function):
             raise TypeError(f"{name} must be a function, got {type(function).__name__}")
-    return Trial(forward, serve or forward, kind, metric, runtime)
-
-
-def dial_of(model: nn.Module) -> tuple[float, float, float]:
-    """The lowest budget, the one that the stored price stands for, and the highest."""
-    auction = next(iter(priced_market(model).auctions.values()))
-    budgets, log_prices = auction.dial.cpu()
-    dearer = int((log_prices > auction.price.log().cpu()).sum().clamp(1, len(budgets) - 1))
-    (left, right), (above, below) = (t[dearer - 1 : dearer + 1] for t in (budgets, log_prices))
-    share = ((above - auction.price.log().cpu()) / (above - below)).nan_to_num(1).clamp(0, 1)
-    low, high = float(budgets[0]), min(round(float(budgets[-1]), 5), 1.0)
-    return low, min(max(round(float(left.lerp(right, share)), 3), low), high), high
+    return Trial(forward, serve or forward, kind, metric, runtime, mask)
 
 
 def route_of(model: nn.Module) -> str:

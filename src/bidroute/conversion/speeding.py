@@ -67,7 +67,7 @@ def speed_up(
         'Linear'
     """
     clock = Clock(checks.number("time_limit", time_limit))
-    trial = checked_trial(forward, serve, kind, metric, runtime)._replace(mask=mask)
+    trial = checked_trial(forward, serve, kind, metric, runtime, mask)
     check_request(model, max_loss, routes)
     data = Batches(batches, _MOST_BATCHES)
     if len(data) < 2:

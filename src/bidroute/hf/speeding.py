@@ -1,7 +1,8 @@
 """`speed_up` and `compare` on raw samples."""
 
+import inspect
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -11,13 +12,14 @@ from bidroute._utils.batches import Batches
 from bidroute._utils.clock import now
 from bidroute._utils.probing import evaluating
 from bidroute._utils.progress import say
-from bidroute.conversion.comparing import dial_of
-from bidroute.conversion.converting import ROUTES
+from bidroute.conversion.comparing import checked_trial
 from bidroute.conversion.planning import OutOfTime
 from bidroute.conversion.speeding import TIME_LIMIT, check_request
 from bidroute.hf.frontends import Frontend, frontend
 from bidroute.hf.recording import Batch, generate_again, generates, recording, written_logits
 from bidroute.judging import Comparison
+from bidroute.judging.bench import Trial
+from bidroute.pricing.dial import dial_of
 
 X = TypeVar("X")
 
@@ -52,7 +54,7 @@ def speed_up(
         options: Others of `bidroute.speed_up`. A `metric` gets the model that `x` runs.
     """
     front, start = frontend(x, processor, call_options or {}), now()
-    check_request(front.model, max_loss, options.get("routes", ROUTES))
+    check_request(front.model, max_loss, _checked(bidroute.speed_up, options)["routes"])
     batches = _record(front, samples, _RECORDING_TIME * checks.number("time_limit", time_limit))
     if len(batches) < 2:
         raise ValueError(
@@ -77,20 +79,26 @@ def compare(
 ) -> Comparison:
     """`bidroute.compare` for what `speed_up` takes, with the arguments of those two."""
     front = frontend(x, processor, call_options or {})
+    _checked(bidroute.compare, options)
     # What is written at the highest budget is the stock model's text.
     with bidroute.budget(front.model, dial_of(front.model)[2]):
         batches = _record(front, samples, _RECORDING_TIME * TIME_LIMIT)
     return bidroute.compare(front.model, batches, budgets, **_how(front, batches) | options)
 
 
+def _checked(function: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
+    """`options` with their defaults. Recording can take minutes, so a typo must show before it."""
+    bound = inspect.signature(function).bind_partial(**options)
+    bound.apply_defaults()
+    checked_trial(**{name: bound.arguments[name] for name in Trial._fields})
+    return bound.arguments
+
+
 def _record(front: Frontend, samples: Iterable[Any], seconds: float) -> list[Batch]:
     """The calls for as many samples as take so many `seconds`."""
     if isinstance(samples, str | Mapping):
         raise TypeError(f"samples must be a list, got one {type(samples).__name__}")
-    try:
-        drawn = Batches(samples, _MOST_SAMPLES).sample(_MOST_SAMPLES)
-    except (TypeError, ValueError) as error:
-        raise type(error)(str(error).replace("batches", "samples")) from None
+    drawn = Batches(samples, _MOST_SAMPLES, "samples").sample(_MOST_SAMPLES)
     random.Random(0).shuffle(drawn)
     say("Recording the model's calls")
     size = front.batch_size

@@ -19,7 +19,7 @@ from bidroute.onnx.settings import hurried, quiet
 from bidroute.onnx.shapes import Place, free_sizes, several
 from bidroute.onnx.signature import BUDGET, METADATA, Signature, leaves, mapped, outline, tensors
 from bidroute.pricing import budget
-from bidroute.pricing.market import priced_market
+from bidroute.pricing.dial import dial_of
 
 _OPSET = 20  # the first with Gelu
 
@@ -76,7 +76,7 @@ def export(
     with evaluating(graph.modules()), torch.no_grad(), uncompiled():
         example = several(list(inputs.values()))
         if budget_input:
-            inputs[BUDGET] = _reachable_budget(model)
+            inputs[BUDGET] = torch.tensor(dial_of(model)[2], dtype=torch.float32, device="cpu")
             example.append(inputs[BUDGET])
         output = graph.run(*example)
         names = {n: f"output_{n}" if n in inputs else n for n in tensors(output, "output")}
@@ -116,12 +116,6 @@ class _Graph(nn.Module):
             if size < math.inf:
                 torch._check(inputs[index].shape[dim] <= size)
         return tuple(tensors(self.run(*inputs), "output").values())
-
-
-def _reachable_budget(model: nn.Module) -> Tensor:
-    """The top of the dial, if there is one. Otherwise `budget` will say what is missing."""
-    auction = next(iter(priced_market(model).auctions.values()))
-    return auction.dial[0, -1].clamp(0, 1).cpu()
 
 
 def _constants(batch: Any) -> dict[str, Any]:

@@ -125,6 +125,17 @@ def budget(model: nn.Module, compute: float | Tensor) -> AbstractContextManager[
     )
 
 
+def dial_of(model: nn.Module) -> tuple[float, float, float]:
+    """The lowest budget, the one that the stored price stands for, and the highest."""
+    auction = next(iter(priced_market(model).auctions.values()))
+    budgets, log_prices = auction.dial.cpu()
+    dearer = int((log_prices > auction.price.log().cpu()).sum().clamp(1, len(budgets) - 1))
+    (left, right), (above, below) = (t[dearer - 1 : dearer + 1] for t in (budgets, log_prices))
+    share = ((above - auction.price.log().cpu()) / (above - below)).nan_to_num(1).clamp(0, 1)
+    low, high = float(budgets[0]), min(round(float(budgets[-1]), 5), 1.0)
+    return low, min(max(round(float(left.lerp(right, share)), 3), low), high), high
+
+
 def _in_the_graph(model: nn.Module, compute: float | Tensor) -> AbstractContextManager[None]:
     """`budget` during an export, where the dials are read as the graph runs."""
     if not isinstance(compute, Tensor):
