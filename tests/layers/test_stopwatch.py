@@ -127,8 +127,10 @@ def test_an_outer_layer_follows_the_timing_of_one_inside_it():
     assert usage.compute == pytest.approx(1, abs=1e-3)
 
 
-def test_new_experts_are_counted_again():
+def test_a_timing_outlives_a_replaced_module_but_not_new_experts():
     layer = timed()
+    costs, layer.experts[2] = layer.costs, mlp(50)
+    assert torch.equal(layer.costs, costs)
     layer.experts = [mlp(1), mlp(2), mlp(3)]
     assert layer.costs.tolist() == [4 * DIM * hidden for hidden in (1, 2, 3)]
 

@@ -38,13 +38,14 @@ class ExpertList(nn.ModuleList, Experts):
     ) -> Tensor:
         """Run `x` [items, ...] through the experts that it `won` [items, experts]."""
         counts = won.sum(0).tolist()
-        winners = won.T.nonzero()[:, 1].split(counts) if any(counts) else [()] * len(self)
+        winners = won.T.nonzero()[:, 1].split(counts) if any(counts) else ()
         idle: list[Tensor] = []
         results, shape = [], None
-        for index, (expert, items) in enumerate(zip(self, winners, strict=True)):
-            if len(items) == 0:
+        for index, expert in enumerate(self):
+            if counts[index] == 0:
                 idle += expert.parameters() if torch.is_grad_enabled() else ()
                 continue
+            items = winners[index]
             y = _call(expert, _take(x, items))
             shape = _checked_shape(index, y, len(items), shape)
             results.append((items, y, weights[:, index].index_select(0, items)))

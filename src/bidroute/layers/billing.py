@@ -33,7 +33,7 @@ def bill(
         counted * (router_flops + meter.flops("pool", pool, pooled)),
         counted * meter.flops("shared", shared, item),
         dense,
-        *(() if meter.markups is None else totals(meter.costs(item))),
+        *(() if meter.timed is None else totals(meter.costs(item))),
     )
 
 

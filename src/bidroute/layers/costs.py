@@ -40,6 +40,13 @@ class Costs(NamedTuple):
     full: tuple[float, ...]  # with those in full, which is what its bid must beat
 
 
+class Timed(NamedTuple):
+    """Costs that were found by the clock."""
+
+    shape: tuple[int, ...]  # of the items that were timed
+    costs: tuple[float, ...]
+
+
 class CostMeter:
     """Measures FLOPs when it meets a new shape of item, or a module that has changed.
 
@@ -47,12 +54,12 @@ class CostMeter:
         experts: The layer's experts, in whatever wrapper another library has put them.
         usual: The item that prices and reach are stated for.
         given: Costs that the user has stated, which then hold for every item.
-        markups: For experts that were timed, each one's cost over its FLOPs.
+        timed: What `time` found. It holds until the next `time`, whatever modules are replaced.
     """
 
     def __init__(self, experts: nn.Module, usual: Item, given: tuple[float, ...] | None) -> None:
         self.experts, self.usual, self.given = experts, usual, given
-        self.markups: tuple[float, ...] | None = None
+        self.timed: Timed | None = None
         self._measured: dict[tuple[str, Item], tuple[list[object], Any]] = {}
 
     @property
@@ -64,11 +71,12 @@ class CostMeter:
 
     def costs(self, item: Item | None = None) -> Costs:
         """The experts' costs for `item`, or for a usual one."""
-        flops = self.counted(item)
-        if self.markups is None:
-            return flops
-        pairs = zip(self.markups, _work(flops, item or self.usual), strict=True)
-        costs = tuple([markup * work for markup, work in pairs])
+        if self.timed is None:
+            return self.counted(item)
+        item, (shape, costs) = item or self.usual, self.timed
+        if item.shape != shape:
+            now, then = self._work(item), self._work(item._replace(shape=shape))
+            costs = tuple([c * a / b for c, a, b in zip(costs, now, then, strict=True)])
         return Costs(costs, costs)
 
     def time(self, batch: Tensor) -> None:
@@ -85,9 +93,7 @@ class CostMeter:
                 f"Cannot time the experts on a batch of shape {list(batch.shape)}: {error}\n"
                 "Pass a batch like the layer's input."
             ) from error
-        work = _work(_measure(self.inner, batch[:1]), Item.of(batch))
-        self.markups = tuple(cost / each for cost, each in zip(costs, work, strict=True))
-        self.given = None
+        self.timed, self.given = Timed(Item.of(batch).shape, tuple(costs)), None
 
     def counted(self, item: Item | None = None) -> Costs:
         """The experts' FLOPs for `item`, or for a usual one."""
@@ -124,6 +130,10 @@ class CostMeter:
             return 0
         return self._remembered(name, part, item, lambda x: probe(part, x)[1])
 
+    def _work(self, item: Item) -> list[float]:
+        """What a timed cost grows with. An expert with no FLOPs to count still reads its item."""
+        return [max(flops, math.prod(item.shape), 1) for flops in self.counted(item).full]
+
     def _remembered(
         self, name: str, part: nn.Module, item: Item, measure: Callable[[Tensor], T]
     ) -> T:
@@ -142,11 +152,6 @@ def structure_of(part: nn.Module) -> list[object]:
     owners = [m._parameters.values() for m in modules if m._parameters]
     shapes = [p.shape for each in owners for p in each if p is not None]
     return [*modules, *shapes, *[m.usual_costs for m in modules if isinstance(m, RoutedLayer)]]
-
-
-def _work(flops: Costs, item: Item) -> list[float]:
-    """What a timed cost grows with. An expert with no FLOPs to count still reads its item."""
-    return [max(each, math.prod(item.shape), 1) for each in flops.full]
 
 
 def _measure(experts: Experts, example: Tensor) -> Costs:

@@ -8,26 +8,23 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
-from bidroute._utils import checks
 from bidroute._utils.exporting import refuse_recording
 from bidroute._utils.passes import exporting
-from bidroute._utils.probing import probe
 from bidroute._utils.rebuilding import describe
 from bidroute._utils.wrapping import positional_names
 from bidroute.experts import ExpertList, Experts
 from bidroute.experts.modules import zeros_from
 from bidroute.kernels import asynchronous
 from bidroute.layers import billing, padding
+from bidroute.layers.arguments import REMEDY, as_experts, given_costs, items_of, usual_item
 from bidroute.layers.base import Bill, RoutedLayer, Spending
-from bidroute.layers.costs import CostMeter, Item
+from bidroute.layers.costs import CostMeter, Item, Timed
 from bidroute.layers.migration import mixture_from_format_1
 from bidroute.layers.taps import ROUTERS, Decision
 from bidroute.routers import Auction, Router, Routing
 from bidroute.routers.auction import Terms
 from bidroute.routers.selection import revive
 
-_REMEDY = "Pass example_input (a batch of what the experts get) or costs."
-_NO_BATCH = 'costs="time" needs example_input: a batch of as many items as an expert will get.'
 _NO_EXPORT = (
     "A list of modules as experts cannot be exported, since Python decides which of them to call. "
     "Use FeedForwardExperts."
@@ -71,17 +68,13 @@ class MixtureOfExperts(RoutedLayer):
         costs: Sequence[float] | Tensor | Literal["time"] | None = None,
         example_input: Tensor | None = None,
     ) -> None:
-        experts = _as_experts(experts)
+        experts = as_experts(experts)
         super().__init__(len(experts))
         for name, part in {"router": router, "shared": shared, "pool": pool}.items():
             if not isinstance(part, nn.Module) and (part is not None or name == "router"):
                 raise TypeError(f"{name} must be an nn.Module, got {type(part).__name__}")
-        timed = isinstance(costs, str) and bool(checks.choice("costs", costs, ("time",)))
-        if timed and example_input is None:
-            raise ValueError(_NO_BATCH)
-        counted = costs is None or isinstance(costs, str)
-        given = None if counted else _checked_costs(costs, self.num_experts)
-        usual, self._vectors = _usual_item(experts, router, pool, example_input, given is None)
+        given = given_costs(costs, self.num_experts, example_input)
+        usual, self._vectors = usual_item(experts, router, pool, example_input, given is None)
         self.meter = CostMeter(experts, usual, given)
         self.experts: nn.Module = experts
         self.router = router
@@ -91,10 +84,10 @@ class MixtureOfExperts(RoutedLayer):
             self.meter.costs()
         except (RuntimeError, IndexError, AssertionError, ValueError) as error:
             raise ValueError(
-                f"Cannot measure costs on an input of shape {[1, *usual.shape]}: {error}\n{_REMEDY}"
+                f"Cannot measure costs on an input of shape {[1, *usual.shape]}: {error}\n{REMEDY}"
             ) from error
         self.move_record(next(self.parameters(), self.costs).device)
-        if timed and example_input is not None:
+        if isinstance(costs, str) and example_input is not None:
             self.time_experts(example_input)
 
     def time_experts(self, example_input: Tensor) -> None:
@@ -119,7 +112,7 @@ class MixtureOfExperts(RoutedLayer):
                 "A controller is steering this layer by its present costs. Time the experts before "
                 "you build it, or after controller.remove()."
             )
-        self.meter.time(_items_of(example_input, self.pool))
+        self.meter.time(items_of(example_input, self.pool))
         if (auction := self.auction) is not None:
             auction.calibrated.zero_()
             auction.reading = None
@@ -128,16 +121,16 @@ class MixtureOfExperts(RoutedLayer):
         """Keep the costs with the experts and the auction, also when either is replaced."""
         if name == "experts":
             if not isinstance(value, nn.Module) or isinstance(value, nn.ModuleList | nn.Sequential):
-                value = _as_experts(value)
-            inner = _as_experts(next((m for m in value.modules() if isinstance(m, Experts)), value))
+                value = as_experts(value)
+            inner = as_experts(next((m for m in value.modules() if isinstance(m, Experts)), value))
             self._check_count("The replacement has", len(inner))
             if inner is not self.meter.inner:  # else it is a wrapper, such as PEFT's
-                self.meter.given = self.meter.markups = None
+                self.meter.given = self.meter.timed = None
             self.meter.experts = value
         elif name == "router":
             router = _unwrapped(value)
             self._check_count("The router was built for", getattr(router, "num_experts", None))
-            if isinstance(auction := getattr(router, "auction", None), Auction):
+            if (auction := _auction_of(router)) is not None:
                 auction.meter = self.meter
         super().__setattr__(name, value)
 
@@ -148,8 +141,7 @@ class MixtureOfExperts(RoutedLayer):
 
     @property
     def auction(self) -> Auction | None:
-        auction = getattr(self.inner_router, "auction", None)
-        return auction if isinstance(auction, Auction) else None
+        return _auction_of(self.inner_router)
 
     @property
     def usual_costs(self) -> tuple[float, ...]:
@@ -212,11 +204,11 @@ class MixtureOfExperts(RoutedLayer):
             "custom": self.shared is not None or self.pool is not None,
             "mask": None if self.bound_mask is None else self.bound_mask[1:],
             "costs": self.meter.given,
-        } | ({"markups": self.meter.markups} if self.meter.markups else {})
+        } | ({"timed": self.meter.timed} if self.meter.timed else {})
 
     def load_record(self, record: dict[str, Any]) -> None:
         self.meter.given = record["costs"] and tuple(record["costs"])
-        self.meter.markups = tuple(record["markups"]) if "markups" in record else None
+        self.meter.timed = Timed(*map(tuple, record["timed"])) if "timed" in record else None
 
     def migrate(self, record: dict[str, Any], state: dict[str, Any], prefix: str) -> None:
         mixture_from_format_1(self, record, state, prefix)
@@ -264,20 +256,20 @@ class MixtureOfExperts(RoutedLayer):
         if route_on is None:
             route_on = x if self.pool is None else self.pool(x)
         shape = self._item_shape(x, route_on)
-        items = math.prod(shape)
-        samples = x.reshape(items, *x.shape[len(shape) :])
-        features = samples if route_on is x else route_on.reshape(items, route_on.shape[-1])
+        samples = _flattened(x, shape)
+        features = samples if route_on is x else _flattened(route_on, shape)
         mask = self.mask_for(shape) if mask is None else mask
         real = None if mask is None else padding.real_items(mask, shape).to(x.device)
 
-        router, auction = self.router, self.auction
+        router = self.router
+        auction = _auction_of(_unwrapped(router))
         if not torch.compiler.is_compiling():
             router = ROUTERS.get(self.taps) or router
         # Any other router may mix its items, and a hook may change who won.
         predictable = isinstance(router, Router) and not router._forward_hooks
         price = None if auction is None else self.taps.price(auction.price, features, shape)
         recorded = self.taps.recorded(features, shape, real, self.num_experts)
-        route = partial(self._route, router, Item.of(samples))
+        route = partial(self._route, router, auction, Item.of(samples))
         blanks = predictable and (asynchronous(x) or exporting())
         unpadded = padding.blanking if blanks else padding.skipping
         routing, *logits = unpadded(
@@ -293,26 +285,28 @@ class MixtureOfExperts(RoutedLayer):
         if self.shared is not None:
             out = out + padding.skipping(partial(_run_shared, self.shared, out), real, samples)
 
-        out = out.reshape(*shape, *out.shape[1:])
+        out = out if len(shape) == 1 else out.reshape(*shape, *out.shape[1:])
         return (out, routing) if return_routing else out
 
     def _route(
         self,
         router: nn.Module,
+        auction: Auction | None,
         item: Item,
         features: Tensor,
         price: Tensor | float | None,
         recorded: Tensor | None,
     ) -> tuple[Any, ...]:
         """The `Routing` and, if a z-loss needs it, the router's logits."""
-        auction, inner, account = self.auction, self.inner_router, self.taps.account
+        account = self.taps.account
         if auction is not None and price is not None:
             terms = Terms(price, self.meter.relative(features.device, item), recorded)
             call = partial(auction.call.during, terms, router)
         else:
             call = partial(router) if recorded is None else partial(router, recorded=recorded)
         logits: list[Tensor] = []
-        if self.training and account and account.z_weight and isinstance(inner, Router):
+        wanted = self.training and account and account.z_weight
+        if wanted and isinstance(inner := self.inner_router, Router):
             call = partial(inner.seen_logits.during, logits, call)
         routing = self._checked(router, call(features), features.shape[0])
         return routing, *logits[-1:]
@@ -335,8 +329,8 @@ class MixtureOfExperts(RoutedLayer):
         if not isinstance(x, Tensor) or not isinstance(route_on, Tensor):
             culprit = route_on if isinstance(x, Tensor) else x
             raise TypeError(f"MixtureOfExperts expected a tensor, got {type(culprit).__name__}")
-        if isinstance(self.router, Router):
-            self.router.check(route_on)
+        if isinstance(router := self.router, Router):
+            router.check(route_on)
         shape = route_on.shape[:-1]
         if x.shape[: len(shape)] != shape:
             raise ValueError(
@@ -350,32 +344,6 @@ class MixtureOfExperts(RoutedLayer):
             raise ValueError(f"{subject} {count} experts, got {self.num_experts} in the layer")
 
 
-def _usual_item(
-    experts: Experts,
-    router: nn.Module,
-    pool: nn.Module | None,
-    example: Tensor | None,
-    needed: bool,
-) -> tuple[Item, int]:
-    """The item to measure costs on, and how many of the router's vectors it is a sequence of."""
-    if example is None:
-        dim = getattr(experts, "dim", None) or getattr(router, "dim", None)
-        if dim is None and needed:
-            raise ValueError(f"Cannot measure costs: the router has no attribute dim. {_REMEDY}")
-        return Item((dim or 1,)), 1
-    items = _items_of(example, pool)
-    tokens = pool is None and example.shape[2:] == (getattr(router, "dim", 0),)
-    return Item.of(items), example.shape[1] if tokens else 1
-
-
-def _items_of(example: Tensor, pool: nn.Module | None) -> Tensor:
-    """A user's example as the batch that experts get."""
-    if not isinstance(example, Tensor) or example.ndim == 0 or len(example) == 0:
-        raise ValueError(f"example_input must be a batch of items, got {example!r}")
-    item_dims = 1 if pool is None else probe(pool, example)[0].ndim - 1
-    return example.reshape(-1, *example.shape[item_dims:])
-
-
 def _unwrapped(router: Any) -> nn.Module:
     """PEFT wraps a module whose weight it adapts, and copies one that it trains in full."""
     parts = getattr(router, "_modules", {})
@@ -386,25 +354,14 @@ def _unwrapped(router: Any) -> nn.Module:
     return _unwrapped(router.base_layer) if "base_layer" in parts else router
 
 
-def _as_experts(experts: object) -> Experts:
-    if isinstance(experts, Experts):
-        return experts
-    if not isinstance(experts, Iterable):
-        raise TypeError(
-            "experts must be FeedForwardExperts, other Experts or a sequence of modules, got "
-            f"{type(experts).__name__}"
-        )
-    modules = ExpertList(experts)
-    if len(modules) == 0:
-        raise ValueError("experts must hold at least one module, got none")
-    return modules
+def _auction_of(router: nn.Module) -> Auction | None:
+    auction = getattr(router, "auction", None)
+    return auction if isinstance(auction, Auction) else None
 
 
-def _checked_costs(costs: Sequence[float] | Tensor, num_experts: int) -> tuple[float, ...]:
-    values = costs.tolist() if isinstance(costs, Tensor) else costs
-    if not isinstance(values, Iterable) or len(values) != num_experts:
-        raise ValueError(f"costs must hold {num_experts} numbers, one an expert, got {values!r}")
-    return tuple(checks.number(f"costs[{index}]", cost) for index, cost in enumerate(values))
+def _flattened(x: Tensor, shape: torch.Size) -> Tensor:
+    """`x` with one dimension in place of the leading ones that count the items."""
+    return x if len(shape) == 1 else x.reshape(math.prod(shape), *x.shape[len(shape) :])
 
 
 def _all_real(real: Tensor | None) -> bool:

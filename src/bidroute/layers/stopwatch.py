@@ -55,7 +55,8 @@ def _least_seconds(runs: Sequence[Callable[[Tensor], object]], x: Tensor) -> lis
         return [seconds(run, x.clone()) for run in runs]  # An expert may write to its input.
 
     one_round()  # It may compile a kernel.
-    rounds, deadline = [], now() + _SECONDS_EACH * len(runs)
+    rounds: list[list[float]] = []
+    deadline = now() + _SECONDS_EACH * len(runs)
     while len(rounds) < _FEWEST_ROUNDS or now() < deadline:
         rounds.append(one_round())
     return [min(times) for times in zip(*rounds, strict=True)]

@@ -97,7 +97,7 @@ class Router(FullPrecisionBuffers, Rebuildable):
     def features(self, x: Tensor) -> Tensor:
         """Check `x` and bring it to full precision."""
         self.check(x)
-        return x if x.dtype == torch.float64 else x.float()
+        return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
     def logits(self, x: Tensor) -> Tensor:
         """[items, experts], the linear map of `x`. A controller's z-loss is on these."""
@@ -114,7 +114,8 @@ class Router(FullPrecisionBuffers, Rebuildable):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` in the dtype of `x`, also under autocast: bfloat16 would tie many bids."""
-    weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+    if weight.dtype != x.dtype or (bias is not None and bias.dtype != x.dtype):
+        weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     with without_autocast(x):
         if not exporting():
             return F.linear(x, weight, bias)

@@ -62,7 +62,8 @@ class PricedRouter(Router):
 
     @property
     def winners(self) -> tuple[int, int]:
-        return self.min_experts, self.max_experts
+        auction = self.auction
+        return auction.min_experts, auction.max_experts
 
     @property
     def costs(self) -> Tensor:
