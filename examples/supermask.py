@@ -175,7 +175,7 @@ def main(
     keep: tuple[ClosedUnitInterval, ...] = (0.3, 0.1, 0.03),
     seeds: PositiveInt = 2,
     parts: tuple[Part, ...] = ("one_shot", "threshold", "bernoulli", "experts"),
-    bernoulli_optimizer: OptimizerName = "sgd",
+    bernoulli_optimizer: OptimizerName = "adam",
     bernoulli_lr: PositiveFloat | None = None,
     rounds: PositiveInt = 24,
     rate: OpenUnitInterval = 0.2,
@@ -192,8 +192,8 @@ def main(
         mask_steps: Training steps of each learned mask.
         keep: The shares of weights that one-shot tickets keep.
         parts: What to run. Mask experts need the network fc.
-        bernoulli_optimizer: The paper's is SGD with momentum.
-        bernoulli_lr: By default the network's own for SGD, and 0.3 for Adam.
+        bernoulli_optimizer: The paper's is SGD with momentum, which needs far more steps.
+        bernoulli_lr: By default the network's own for Adam, and the paper's 100 for SGD.
         rounds: Of iterative pruning.
         rate: The share of a hidden linear layer's weights that each round prunes.
         round_steps: Training steps of each round.
@@ -209,7 +209,7 @@ def main(
         names = [f"{title}/{name}" for title, each in RETRAINED.items() for name in each]
         raise SystemExit(f"--only {only!r} matches none of {names}")
     images, net, sgd = load(data), NETWORKS[network], bernoulli_optimizer == "sgd"
-    bernoulli_lr = bernoulli_lr or (net.bernoulli_lr if sgd else 0.3)
+    bernoulli_lr = bernoulli_lr or (100 if sgd else net.bernoulli_lr)
     folder = out / "checkpoints" / f"{network}-{fingerprint(images)}"
     shares = sorted(set(keep) - {1}, reverse=True)
     curves, runs = defaultdict(lambda: defaultdict(lambda: defaultdict(list))), []

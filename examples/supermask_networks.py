@@ -25,14 +25,14 @@ class Network(NamedTuple):
     lr: float  # Adam's rate for the weights, as in the paper
     mask_lr: float  # and for the scores of a threshold mask
     mask_batch: int
-    bernoulli_lr: float = 100  # SGD's, for the scores of a Bernoulli mask
+    bernoulli_lr: float = 0.05  # Adam's rate for the scores of a Bernoulli mask
 
 
 NETWORKS = {
-    "fc": Network([], [300, 100], 1.2e-3, 3e-3, 240),
+    "fc": Network([], [300, 100], 1.2e-3, 3e-3, 240, 0.3),
     "conv2": Network([64], [256, 256], 2e-4, 1.5e-3, 120),
-    "conv4": Network([64, 128], [256, 256], 3e-4, 1.5e-3, 120, 50),
-    "conv6": Network([64, 128, 256], [256, 256], 3e-4, 1.5e-3, 120, 20),
+    "conv4": Network([64, 128], [256, 256], 3e-4, 1.5e-3, 120),
+    "conv6": Network([64, 128, 256], [256, 256], 3e-4, 1.5e-3, 120),
 }
 
 

@@ -19,9 +19,9 @@ def learn(
     """Freeze `model`, and give its layers masks to train instead. Returns `model`.
 
     Each weight gets a score. A layer's kept weights are scaled up by its total over their number.
-    Threshold masks train well with Adam at 1e-3 to 5e-3, and Bernoulli masks at about 0.3.
-    The paper trains Bernoulli masks with SGD, at a rate of up to 100 and momentum 0.9. That leaves
-    many scores near 0, so such a mask is to be tested on draws, in train mode.
+    Threshold masks train well with Adam at 1e-3 to 5e-3. Bernoulli masks take Adam at about 0.05
+    in a convolutional network and 0.3 in a small MLP. A rate that is too low leaves many scores
+    near 0, and then the mask of eval mode can be worse than a drawn one.
 
     Args:
         model: Any model, trained or not. Build the optimizer afterwards.
