@@ -27,26 +27,29 @@ from bidroute import plot
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import cifar10_bidnet as example
 import image_data
-from cifar10_model import BidNet, Static
+from cifar10_model import BidNet, Static, tower
 from cifar10_training import train
-from hardware import DEVICE, autocast
+from hardware import DEVICE, DTYPE
 
-Point = tuple[float, float]  # multiply-adds, accuracy
-STATIC = [(48, 88, 2), (32, 64, 2), (32, 48, 2), (32, 32, 2)]  # trunk, width, depth
+Point = tuple[float, float]  # cost, accuracy
+STATIC = [(48, 88), (32, 96), (32, 64), (32, 48), (32, 32)]  # the widths of a trunk and a tower
+END_TO_END = {"softmax": "bidding, end to end", "topk": "top-1, end to end"}
+TIMED_BUDGETS = [0, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.3]
 LEVELS = [0.9, 0.91]
+COSTS = ["M multiply-adds", "ms, batch 256", "ms, batch 1"]
 
 
-def train_static(config: example.Config, size: tuple[int, int, int]) -> Static:
+def train_static(config: example.Config, trunk: int, width: int) -> Static:
     data = image_data.load(config.data)
     torch.manual_seed(config.seed)
-    model = Static(*size, len(data.classes))
+    model = Static(trunk, tower(trunk, width, len(data.classes)))
     train(
         model,
         data.train,
         epochs=config.epochs,
         batch_size=config.batch_size,
         lr=config.lr,
-        checkpoint=config.out / f"static {size} epochs {config.epochs}.pt",
+        checkpoint=config.out / f"static {trunk} {width} epochs {config.epochs}.pt",
         validate=lambda: {"accuracy": score(model, data.validation)[1]},
     )
     return model
@@ -65,25 +68,25 @@ def train_routed(config: example.Config, routing_type: str) -> BidNet:
 
 @torch.no_grad()
 def logits_of(module: nn.Module, inputs: Tensor) -> Tensor:
-    with autocast():
-        return torch.cat([module(batch.to(DEVICE)) for batch in inputs.split(256)]).float().cpu()
+    return torch.cat([module(batch.to(DEVICE)) for batch in inputs.split(256)]).cpu()
 
 
 def score(model: nn.Module, split: image_data.Split) -> Point:
     with FlopCounterMode(display=False) as counter:
         correct = logits_of(model.eval(), split.images).argmax(-1) == split.labels
-    return counter.get_total_flops() / 2 / len(correct), correct.float().mean().item()
+    return counter.get_total_flops() / 2e6 / len(correct), correct.float().mean().item()
 
 
 def simple_policies(model: BidNet, data: image_data.Data, base: float) -> dict[str, list[Point]]:
-    """Random routing and a confidence threshold over the same towers, at `base` MACs for none."""
-    costs = model.towers.costs.cpu() / 2
+    """Random routing and a confidence threshold over the same towers, which add to `base`."""
+    one = logits_of(model.features, data.test.images[:1]).to(DEVICE)
+    costs = torch.tensor(model.towers.experts.measure(one)) / 2e6
 
     def outcomes(split: image_data.Split) -> tuple[Tensor, Tensor, Tensor]:
         features = logits_of(model.features, split.images)
         logits = torch.stack(
             [logits_of(p, features) for p in (model.head, *model.towers.experts)], 1
-        )
+        ).float()
         return logits, 1 - logits[:, 0].softmax(-1).amax(-1), split.labels
 
     def point(won: Tensor, logits: Tensor, labels: Tensor) -> Point:
@@ -111,25 +114,30 @@ def simple_policies(model: BidNet, data: image_data.Data, base: float) -> dict[s
     return curves
 
 
-def crossing(points: list[Point], accuracy: float) -> float | None:
+def crossing(points: list[Point], accuracy: float) -> float:
     """The cost at which a curve first reaches `accuracy`, interpolated in log cost."""
     for (low, before), (high, after) in pairwise(sorted(points)):
         if before < accuracy <= after:
             return low * (high / low) ** ((accuracy - before) / (after - before))
-    return None
+    return math.nan
 
 
-def fold_batch_norms(model: nn.Module) -> nn.Module:
+def deployed(model: Static) -> Static:
+    """With batch norms folded, and all but the router in the examples' dtype."""
     for block in list(model.eval().modules()):
         if isinstance(block, nn.Sequential) and isinstance(block[0], nn.Conv2d):
-            block[0], block[1] = fuse_conv_bn_eval(block[0], block[1]), nn.Identity()
-    return model.to(memory_format=torch.channels_last)
+            block[0] = fuse_conv_bn_eval(block[0], block[1])
+            del block[1]
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d | nn.Linear):
+            module.to(DTYPE, memory_format=torch.channels_last)
+    return model
 
 
 @torch.inference_mode()
 def timings(models: dict[str, nn.Module], images: Tensor) -> Iterator[dict[str, float]]:
     """Mean milliseconds at batch 256 and 1. A mean, since few images are dear."""
-    for batch, calls in (256, 8), (1, 100):
+    for batch, calls in (256, 4), (1, 200):
 
         def draw(batch: int = batch, calls: int = calls) -> Tensor:
             return images[torch.randint(len(images), (calls, batch))].to(DEVICE)
@@ -137,48 +145,45 @@ def timings(models: dict[str, nn.Module], images: Tensor) -> Iterator[dict[str, 
         rivals = {
             name: lambda x, m=model: [m(each) for each in x] for name, model in models.items()
         }
-        with autocast():
-            times = interleaved(rivals, draw, seconds=15)
+        # oneDNN compiles a kernel for each new number of images, so the warm-up is long.
+        times = interleaved(rivals, draw, seconds=40, warm_up=20)
         yield {name: ms / calls for name, ms in times.items()}
 
 
-def compare(models: dict[str, nn.Module], data: image_data.Data, out: Path) -> None:
-    fitted, points = models["fitted"], {name: score(m, data.test) for name, m in models.items()}
-    dial = json.loads((out / "fitted" / "metrics.json").read_text())["dial"]
-    curves = {
-        "fitted bids": [(point["flops"] / 2, point["accuracy"]) for point in dial],
-        "static networks": [point for name, point in points.items() if name.startswith("static")],
-        "top-1, end to end": [points["topk"]],
-        "bidding, end to end": [points["softmax"]],
-    }
-    curves |= simple_policies(fitted, data, base=curves["fitted bids"][0][0])
-    figure = plot.quality(
-        curves, xlabel="mean multiply-adds an image", ylabel="test accuracy", log=True
-    )
-    figure.savefig(out / "cifar10.png")
+def compare(models: dict[str, Static], data: image_data.Data, out: Path) -> None:
+    models = {name: deployed(model) for name, model in models.items()}
+    fitted = models.pop("fitted")
+    example.time_towers(fitted, data.validation.images)  # Now the machine is idle.
+    bidroute.calibrate(fitted, data.validation.images.split(256))
+    for budget in TIMED_BUDGETS:
+        models[f"fitted at {budget}"] = turned = copy.deepcopy(fitted)
+        bidroute.set_compute(turned, budget)
+    points = {name: score(model, data.test) for name, model in models.items()}
+    times = list(timings(models, data.test.images))
+    costs = {name: (macs, *(each[name] for each in times)) for name, (macs, _) in points.items()}
 
-    # Time the fitted model at each budget where it reaches one of the levels.
-    timed = {name: fold_batch_norms(model) for name, model in models.items()}
-    for level in LEVELS:
-        if budget := next((point for point in dial if point["accuracy"] >= level), None):
-            name = f"fitted at {budget['budget']}"
-            timed[name], points[name] = (
-                copy.deepcopy(fitted),
-                (budget["flops"] / 2, budget["accuracy"]),
-            )
-            bidroute.set_compute(timed[name], budget["budget"])
-    large, single = timings(timed, data.test.images)
+    def curve(family: str, cost: int = 0) -> list[Point]:
+        return [(costs[name][cost], points[name][1]) for name in models if name.startswith(family)]
+
+    curves = {"fitted bids": curve("fitted"), "static networks": curve("static")}
+    curves |= {label: curve(kind) for kind, label in END_TO_END.items()}
+    curves |= simple_policies(fitted, data, base=points["fitted at 0"][0])
+    labels = {"xlabel": "mean multiply-adds an image, in millions", "ylabel": "test accuracy"}
+    plot.quality(curves, **labels, log=True).savefig(out / "cifar10.png")
+
     rows = [
-        {"model": name, "M multiply-adds": macs / 1e6, "accuracy": f"{accuracy:.2%}"}
-        | {"ms, batch 256": large[name], "ms, batch 1": single[name]}
-        for name, (macs, accuracy) in points.items()
+        {"model": name, "accuracy": f"{accuracy:.2%}"} | dict(zip(COSTS, costs[name], strict=True))
+        for name, (_, accuracy) in points.items()
     ]
     needs = [
-        {"M multiply-adds for": f"{level:.0%}"}
-        | {name: (crossing(c, level) or math.nan) / 1e6 for name, c in curves.items() if len(c) > 1}
+        {"to reach": f"{level:.0%}", "with": name, COSTS[0]: crossing(each, level)}
+        | {COSTS[i]: crossing(curve(name.split()[0], i), level) for i in (1, 2)}
         for level in LEVELS
+        for name, each in curves.items()
+        if len(each) > 1
     ]
-    print(f"{hardware()}\n\n{table(rows)}\n\n{table(needs)}\n\n{table([dispatch(fitted, data)])}")
+    overhead = dispatch(models["fitted at 0.1"], data)
+    print(hardware(), table(rows), table(needs), table([overhead]), sep="\n\n")
     results = {"hardware": hardware(), "models": rows, "curves": curves}
     (out / "metrics.json").write_text(json.dumps(results, indent=1))
 
@@ -196,13 +201,10 @@ def dispatch(model: BidNet, data: image_data.Data) -> dict[str, float]:
 
     def parts(inputs: tuple[Tensor, list[Tensor]]) -> None:
         model.head(model.features(inputs[0]))
-        for tower, share in zip(model.towers.experts, inputs[1], strict=True):
-            tower(share)
+        for expert, share in zip(model.towers.experts, inputs[1], strict=True):
+            expert(share)
 
-    with autocast():
-        times = interleaved(
-            {"routed": lambda x: model(x[0]), "parts alone": parts}, draw, seconds=8
-        )
+    times = interleaved({"routed": lambda x: model(x[0]), "parts alone": parts}, draw, seconds=8)
     return times | {"routed ÷ parts": times["routed"] / times["parts alone"]}
 
 
@@ -210,9 +212,8 @@ def main(config: example.Config) -> None:
     config = replace(config, out=config.out or Path("runs/cifar10"))
     config.out.mkdir(parents=True, exist_ok=True)
     with workers() as pool:
-        jobs = {"fitted": pool.submit(train_routed, config, "fitted")}
-        jobs |= {f"static {size}": pool.submit(train_static, config, size) for size in STATIC}
-        jobs |= {kind: pool.submit(train_routed, config, kind) for kind in ("softmax", "topk")}
+        jobs = {kind: pool.submit(train_routed, config, kind) for kind in ("fitted", *END_TO_END)}
+        jobs |= {f"static {size}": pool.submit(train_static, config, *size) for size in STATIC}
         models = {name: job.result() for name, job in jobs.items()}
     compare(models, image_data.load(config.data), config.out)
 

@@ -51,8 +51,8 @@ class Config:
     lambda_compute: NonNegativeFloat = 1.0
     lambda_lr: ClosedUnitInterval = 0.3
     trunk: PositiveInt = 32
-    guess: PositiveInt = 32
-    towers: list[PositiveInt] = field(default_factory=lambda: [48, 64, 96])
+    guess: PositiveInt = 64
+    towers: list[PositiveInt] = field(default_factory=lambda: [64, 96])
     epochs: PositiveInt = 6
     batch_size: PositiveInt = 256
     lr: PositiveFloat = 0.05
@@ -86,9 +86,16 @@ def evaluate(model: BidNet, split: Split) -> tuple[dict[str, float], bidroute.La
     return figures, usage.layers["towers"]
 
 
+def time_towers(model: BidNet, images: Tensor) -> None:
+    """Price the towers by their time on as few images as they get from a batch."""
+    with torch.no_grad():
+        model.towers.time_experts(model.eval().features(images[:32].to(DEVICE)))
+
+
 def fit(model: BidNet, images: Tensor, target_compute: float) -> None:
     """Fit the bids on images that the towers have not trained on. No labels are needed."""
     with autocast():
+        time_towers(model, images)
         bidroute.fit_bids(
             model, images.split(128), target_compute=target_compute, steps=200, loss="kl", noise=2
         )

@@ -1,6 +1,7 @@
 """BidNet: a shared trunk and a cheap first guess, then a second look from the towers that win."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -19,30 +20,31 @@ class Residual(nn.Sequential):
         return x + super().forward(x)
 
 
-def tower(inputs: int, width: int, depth: int, classes: int) -> nn.Sequential:
-    """From the trunk's 16×16 features to logits, through stages at 8×8 and 4×4."""
-    return nn.Sequential(
-        conv(inputs, width, stride=2),
-        Residual(*(conv(width, width) for _ in range(depth))),
-        conv(width, 2 * width, stride=2),
-        Residual(*(conv(2 * width, 2 * width) for _ in range(depth))),
-        nn.AdaptiveAvgPool2d(1),
-        nn.Flatten(),
-        nn.Linear(2 * width, classes),
-    )
+def stages(inputs: int, widths: tuple[int, int], depth: int, classes: int) -> list[nn.Module]:
+    """From 16×16 features to logits, through stages at 8×8 and 4×4."""
+    layers = []
+    for before, width in pairwise([inputs, *widths]):
+        layers += [conv(before, width, stride=2)]
+        layers += [Residual(*(conv(width, width) for _ in range(depth)))]
+    return [*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], classes)]
+
+
+def tower(inputs: int, width: int, classes: int) -> nn.Sequential:
+    """Only towers work at 16×16, where a multiply-add takes the most time."""
+    return nn.Sequential(conv(inputs, inputs), *stages(inputs, (width, 2 * width), 2, classes))
 
 
 class Static(nn.Module):
-    """The trunk and one head: BidNet's first guess, and at larger widths its static baseline."""
+    """The trunk and one head. With a tower for its head, it is BidNet's static baseline."""
 
-    def __init__(self, trunk: int, width: int, depth: int, classes: int) -> None:
+    def __init__(self, trunk: int, head: nn.Module) -> None:
         super().__init__()
-        self.trunk = nn.Sequential(conv(3, trunk, size=4, stride=2), conv(trunk, trunk))
-        self.head = tower(trunk, width, depth, classes)
+        self.trunk, self.head = conv(3, trunk, size=4, stride=2), head
 
     def features(self, images: Tensor) -> Tensor:
         """`images` are [batch, 32, 32, 3] bytes, which makes every activation channels-last."""
-        return self.trunk(images.permute(0, 3, 1, 2) / 64 - 2)
+        pixels = images.permute(0, 3, 1, 2).to(self.trunk[0].weight.dtype, copy=True)
+        return self.trunk(pixels.div_(64).sub_(2))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))
@@ -55,7 +57,7 @@ class BidNet(Static):
     def __init__(
         self, routing_type: str, trunk: int, guess: int, towers: Sequence[int], classes: int
     ) -> None:
-        super().__init__(trunk, guess, 1, classes)
+        super().__init__(trunk, nn.Sequential(*stages(trunk, (guess, guess), 1, classes)))
         self.fitted = routing_type == "fitted"
         size = 2 * classes, len(towers)
         router = {
@@ -64,7 +66,7 @@ class BidNet(Static):
             "softmax": lambda: BiddingRouter(*size, min_experts=0, scale=1),
             "fitted": lambda: BiddingRouter(*size, bids="value"),
         }[routing_type]()
-        experts = [tower(trunk, width, 2, classes) for width in towers]
+        experts = [tower(trunk, width, classes) for width in towers]
         self.towers = MixtureOfExperts(experts, router, example_input=torch.zeros(1, trunk, 16, 16))
 
     def forward(self, images: Tensor) -> Tensor:

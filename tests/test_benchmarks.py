@@ -50,13 +50,14 @@ def column(printed, name):
 
 
 def test_cifar10_compares_routed_and_static_networks(images, tmp_path, monkeypatch):
-    monkeypatch.setattr(cifar10, "STATIC", [(4, 4, 1), (4, 8, 1)])
+    monkeypatch.setattr(cifar10, "STATIC", [(4, 4), (4, 8)])
     sizes = {"trunk": 4, "guess": 4, "towers": [4, 6], "epochs": 1, "batch_size": 64}
     cifar10.main(cifar10_bidnet.Config(data=str(images), out=tmp_path, **sizes))
     rows = json.loads((tmp_path / "metrics.json").read_text())["models"]
     costs = {row["model"]: row["M multiply-adds"] for row in rows}
-    assert costs["static (4, 4, 1)"] < costs["static (4, 8, 1)"]
-    assert {"fitted", "softmax", "topk"} < costs.keys()
+    assert costs["static (4, 4)"] < costs["static (4, 8)"]
+    assert costs["fitted at 0"] < costs["fitted at 0.3"]
+    assert {"softmax", "topk"} < costs.keys()
 
 
 def test_language_compares_the_families(text, tmp_path, monkeypatch):
