@@ -37,13 +37,21 @@ def dense(experts: float) -> nn.Module:
     return DenseMLP(lm.DIM, round(experts * lm.HIDDEN), fast=False, chunk=lm.CONTEXT)
 
 
+Size = tuple[str, float]  # a family, and its experts a token
+NO_MLP = "no MLP"
 # Each family builds its MLP from a mean number of experts a token.
 FAMILIES: dict[str, tuple[Callable[[Any], nn.Module], list[float]]] = {
-    "dense": (dense, [4, 16]),
-    "top-k, softmax": (partial(top_k, norm=2, scale=1.4), [2, 4]),
-    "top-k, sigmoid": (partial(top_k, scores="sigmoid", norm=2, scale=1.4), [4]),
-    "bidding": (lambda _: lm.bidding_mlp(), [1.5, 2, 3]),
+    "dense": (dense, [8, 16]),
+    "top-k, softmax": (partial(top_k, norm=2, scale=1.4), [2, 3, 4]),
+    "bidding": (lambda _: lm.bidding_mlp(), [2, 3]),
 }
+
+
+def controller_of(model: nn.Module, family: str, experts: float) -> Any:
+    if family == "dense":
+        return None
+    target = experts / lm.EXPERTS if family == "bidding" else None
+    return bidroute.LagrangianComputeController(model, target, compute_weight=lm.COMPUTE_WEIGHT)
 
 
 def train(
@@ -55,15 +63,7 @@ def train(
         torch.manual_seed(seed)
         characters, tokens, held_out = lm.read(data)
         model = lm.gpt(len(characters), partial(FAMILIES[family][0], experts))
-        target = experts / lm.EXPERTS if family == "bidding" else None
-        controller = (
-            None
-            if family == "dense"
-            else bidroute.LagrangianComputeController(
-                model, target, compute_weight=lm.COMPUTE_WEIGHT
-            )
-        )
-        lm.train(model, controller, tokens, steps, seed)
+        lm.train(model, controller_of(model, family, experts), tokens, steps, seed)
         result = {"loss": lm.validate(model, held_out), "state": model.state_dict()}
         result["flops"] = mlp_flops(model, held_out)
         if family == "bidding":
@@ -102,25 +102,32 @@ def mlp_flops(model: nn.Module, held_out: torch.Tensor) -> float:
     )
 
 
-def tokens_a_second(models: dict[str, nn.Module], tokens: torch.Tensor) -> list[dict[str, float]]:
-    """Whole-model throughput in inference, and in forward plus backward."""
+def milliseconds(models: dict[Size, nn.Module], tokens: torch.Tensor) -> list[dict[Any, float]]:
+    """Each model's time for a batch in inference, then for a whole training step."""
+    draw = partial(lm.sample, tokens)
+    with torch.no_grad():
+        passes = {size: partial(lm.loss_on, model.eval()) for size, model in models.items()}
+        passes[NO_MLP] = partial(lm.loss_on, without_mlps(next(iter(models.values()))))
+        inference = interleaved(passes, draw, seconds=15, warm_up=8)
+    # At a rate of 0 the optimizer does all its work, and the routers stay as they were trained.
+    steps = {
+        size: partial(
+            lm.train_step, model.train(), lm.optimizer_for(model, 0), controller_of(model, *size)
+        )
+        for size, model in models.items()
+    }
+    return [inference, interleaved(steps, draw, seconds=40, warm_up=5)]
 
-    def run(model: nn.Module, train: bool, batch: torch.Tensor) -> None:
-        with torch.set_grad_enabled(train):
-            loss = lm.loss_on(model, batch)
-        if train:
-            loss.backward()
-            model.zero_grad()
 
-    rates = []
-    for train in False, True:
-        calls = {name: partial(run, model, train) for name, model in models.items()}
-        times = interleaved(calls, partial(lm.sample, tokens), seconds=10, warm_up=8)
-        rates.append({name: lm.BATCH * lm.CONTEXT / ms for name, ms in times.items()})
-    return rates
+def without_mlps(model: nn.Module) -> nn.Module:
+    model = copy.deepcopy(model)
+    for block in model.modules():
+        if isinstance(block, lm.Block):
+            block.mlp = nn.Identity()
+    return model
 
 
-def main(data: Path, out: Path = Path("runs/language"), steps: int = 1000, seeds: int = 3) -> None:
+def main(data: Path, out: Path = Path("runs/language"), steps: int = 1000, seeds: int = 2) -> None:
     """Train every family at every size, then time them side by side."""
     characters, tokens, _ = lm.read(data)
     out.mkdir(parents=True, exist_ok=True)
@@ -136,19 +143,19 @@ def main(data: Path, out: Path = Path("runs/language"), steps: int = 1000, seeds
     for (family, experts), results in runs.items():
         model = lm.gpt(len(characters), partial(FAMILIES[family][0], experts))
         model.load_state_dict(results[0]["state"])
-        models[f"{family} {experts}"] = model
-    inference, training = tokens_a_second(models, tokens)
+        models[family, experts] = model
+    inference, training = milliseconds(models, tokens)
 
     rows, curves = [], {}
-    for name, ((family, experts), results) in zip(models, runs.items(), strict=True):
+    for (family, experts), results in runs.items():
         losses, flops = [r["loss"] for r in results], statistics.mean(r["flops"] for r in results)
         rises = [r["half_loss"] - r["loss"] for r in results if "half_loss" in r]
         row = {"MLP": family, "experts a token": experts, "MLP kFLOPs": flops / 1e3}
         row["loss"] = f"{statistics.mean(losses):.4f} ± {statistics.pstdev(losses):.4f}"
         row["at half"] = f"{statistics.mean(rises):+.4f}" if rises else ""
-        rows.append(
-            row | {"infer, k tokens/s": inference[name], "train, k tokens/s": training[name]}
-        )
+        row["inference, ms"] = inference[family, experts]
+        row["share in MLPs"] = 1 - inference[NO_MLP] / inference[family, experts]
+        rows.append(row | {"training step, ms": training[family, experts]})
         curves.setdefault(family, []).append((flops, statistics.mean(losses)))
     print(f"{hardware()}\n\n{table(rows)}")
     (out / "metrics.json").write_text(json.dumps({"hardware": hardware(), "rows": rows}, indent=1))

@@ -52,7 +52,7 @@ def pretrain(data: Path, steps: int) -> dict[str, Tensor]:
     torch.manual_seed(0)
     characters, tokens, _ = lm.read(data)
     model = lm.gpt(len(characters), GatedMLP)
-    lm.train(model, None, tokens, steps, seed=0)
+    lm.train(model, None, tokens, steps, seed=0, lr=4e-3)
     return model.state_dict()
 
 

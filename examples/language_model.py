@@ -29,7 +29,7 @@ import bidroute
 from bidroute import BiddingRouter, FeedForwardExperts, MixtureOfExperts, parallel, plot
 
 DIM, HEADS, LAYERS, CONTEXT, BATCH = 128, 4, 4, 64, 48
-EXPERTS, HIDDEN = 32, 32
+EXPERTS, HIDDEN = 32, 128
 # The weight of λ × compute in the loss. It sharpens the bids, which pays with many small experts.
 COMPUTE_WEIGHT = 4.0
 
@@ -92,30 +92,44 @@ def loss_on(model: nn.Module, windows: Tensor) -> Tensor:
     return F.cross_entropy(logits.float().flatten(0, 1), windows[:, 1:].flatten())
 
 
+def optimizer_for(model: nn.Module, lr: float) -> torch.optim.Optimizer:
+    groups = parallel.parameter_groups(model)
+    return torch.optim.AdamW(groups, lr, (0.9, 0.95), weight_decay=0.1, fused=True)
+
+
+def train_step(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    controller: bidroute.LagrangianComputeController | None,
+    windows: Tensor,
+) -> None:
+    loss = loss_on(model, windows)
+    (loss + controller.penalty() if controller else loss).backward()
+    parallel.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    if controller:
+        controller.step()
+
+
 def train(
     model: nn.Module,
     controller: bidroute.LagrangianComputeController | None,
     tokens: Tensor,
     steps: int,
     seed: int,
-    lr: float = 4e-3,
+    lr: float = 2e-3,
 ) -> list[tuple[float, float]]:
     """Return each step's compute and price."""
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    groups = parallel.parameter_groups(model)
-    optimizer = torch.optim.AdamW(groups, lr, (0.9, 0.95), weight_decay=0.1, fused=True)
+    optimizer = optimizer_for(model, lr)
     model = nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
     generator, history = torch.Generator().manual_seed(seed), []
     for step in trange(steps, disable=rank > 0, leave=False):
         for group in optimizer.param_groups:
             group["lr"] = lr * min((step + 1) / 50, 1, (1 - step / steps) / 0.6)
-        loss = loss_on(model, sample(tokens, generator)[rank::ranks])
-        (loss + controller.penalty() if controller else loss).backward()
-        parallel.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        train_step(model, optimizer, controller, sample(tokens, generator)[rank::ranks])
         if controller:
-            controller.step()
             history.append((controller.compute, controller.lambda_compute))
     return history
 
