@@ -151,7 +151,8 @@ def structure_of(part: nn.Module) -> list[object]:
     modules = modules_in(part)
     owners = [m._parameters.values() for m in modules if m._parameters]
     shapes = [p.shape for each in owners for p in each if p is not None]
-    return [*modules, *shapes, *[m.usual_costs for m in modules if isinstance(m, RoutedLayer)]]
+    meters = [getattr(m, "meter", None) for m in modules if isinstance(m, RoutedLayer)]
+    return [*modules, *shapes, *[meter.timed for meter in meters if isinstance(meter, CostMeter)]]
 
 
 def _measure(experts: Experts, example: Tensor) -> Costs:
