@@ -33,6 +33,7 @@ from hardware import DEVICE, DTYPE
 
 Point = tuple[float, float]  # cost, accuracy
 STATIC = [(48, 88), (32, 96), (32, 64), (32, 48), (32, 32)]  # the widths of a trunk and a tower
+FAMILIES = {"fitted": "fitted bids", "static": "static networks"}
 END_TO_END = {"softmax": "bidding, end to end", "topk": "top-1, end to end"}
 TIMED_BUDGETS = [0, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.3]
 LEVELS = [0.9, 0.91]
@@ -79,8 +80,7 @@ def score(model: nn.Module, split: image_data.Split) -> Point:
 
 def simple_policies(model: BidNet, data: image_data.Data, base: float) -> dict[str, list[Point]]:
     """Random routing and a confidence threshold over the same towers, which add to `base`."""
-    one = logits_of(model.features, data.test.images[:1]).to(DEVICE)
-    costs = torch.tensor(model.towers.experts.measure(one)) / 2e6
+    costs = torch.tensor(model.towers.meter.counted().own) / 2e6
 
     def outcomes(split: image_data.Split) -> tuple[Tensor, Tensor, Tensor]:
         features = logits_of(model.features, split.images)
@@ -165,8 +165,7 @@ def compare(models: dict[str, Static], data: image_data.Data, out: Path) -> None
     def curve(family: str, cost: int = 0) -> list[Point]:
         return [(costs[name][cost], points[name][1]) for name in models if name.startswith(family)]
 
-    curves = {"fitted bids": curve("fitted"), "static networks": curve("static")}
-    curves |= {label: curve(kind) for kind, label in END_TO_END.items()}
+    curves = {label: curve(family) for family, label in (FAMILIES | END_TO_END).items()}
     curves |= simple_policies(fitted, data, base=points["fitted at 0"][0])
     labels = {"xlabel": "mean multiply-adds an image, in millions", "ylabel": "test accuracy"}
     plot.quality(curves, **labels, log=True).savefig(out / "cifar10.png")
@@ -175,9 +174,13 @@ def compare(models: dict[str, Static], data: image_data.Data, out: Path) -> None
         {"model": name, "accuracy": f"{accuracy:.2%}"} | dict(zip(COSTS, costs[name], strict=True))
         for name, (_, accuracy) in points.items()
     ]
+    timed = {label: family for family, label in FAMILIES.items()}
     needs = [
         {"to reach": f"{level:.0%}", "with": name, COSTS[0]: crossing(each, level)}
-        | {COSTS[i]: crossing(curve(name.split()[0], i), level) for i in (1, 2)}
+        | {
+            COSTS[i]: crossing(curve(timed[name], i) if name in timed else [], level)
+            for i in (1, 2)
+        }
         for level in LEVELS
         for name, each in curves.items()
         if len(each) > 1

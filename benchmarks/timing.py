@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from bidroute._utils import clock
+
 
 def interleaved(
     rivals: Mapping[str, Callable[[Any], object]],
@@ -29,10 +31,7 @@ def interleaved(
     while done < warm_up + rounds or time.perf_counter() < deadline:
         random.shuffle(order)  # So that no rival always inherits the same one's cache and heap.
         for name in order:
-            x = draw()
-            start = _now()
-            rivals[name](x)
-            times[name].append(_now() - start)
+            times[name].append(clock.seconds(rivals[name], draw()))
         done += 1
     return {name: 1e3 * statistics.median(each[warm_up:]) for name, each in times.items()}
 
@@ -91,9 +90,3 @@ def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.3g}" if abs(value) < 100 else f"{value:.0f}"
     return str(value)
-
-
-def _now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
