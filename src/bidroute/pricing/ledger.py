@@ -26,7 +26,7 @@ from bidroute._utils.passes import in_checkpoint
 from bidroute.layers import Decision, RoutedLayer
 from bidroute.pricing.demand import Demand
 from bidroute.pricing.market import Market
-from bidroute.pricing.penalty import balance_term, compute_term, z_term
+from bidroute.pricing.penalty import balance_term, compute_term, positive, z_term
 
 BALANCE_WEIGHT = 0.01
 # No one accumulates this many passes on purpose.
@@ -141,6 +141,8 @@ class Account:
     def term(self, decision: Decision, logits: Tensor | None) -> Tensor:
         bids, auction = decision.routing.bids, self.layer.auction
         term = bids.new_zeros(())
+        if self.balance_weight or self.compute_weight:
+            bids = positive(bids)
         if self.balance_weight:
             term = self.balance_weight * balance_term(bids, self.loads.to(bids.device, copy=True))
         if self.compute_weight and auction is not None:

@@ -160,9 +160,12 @@ class Auction(FullPrecisionBuffers):
         if not self.min_experts:
             return won
         if costs is None:
+            best = highest(limits, self.min_experts)
+            if self.max_experts == self.num_experts:
+                return won | best
+            # Among ties, `best` need not be those that the cap kept.
             enough = _count(won) >= self.min_experts
-            # Not `where`, which ONNX Runtime lacks for booleans.
-            return (won & enough) | (highest(limits, self.min_experts) & ~enough)
+            return (won & enough) | (best & ~enough)  # ONNX Runtime has no `where` for booleans.
         for have in range(self.min_experts):
             on_offer = costs.where(~won, math.inf) if have else costs
             best = limits.where(on_offer == on_offer.amin(-1, True), -1).max(-1, True).indices
