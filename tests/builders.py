@@ -1,5 +1,7 @@
 """Small layers and plain references that the tests share."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -80,6 +82,18 @@ def train_step(model, controller, optimizer, x, scale=1.0):
     optimizer.step()
     optimizer.zero_grad()
     controller.step()
+
+
+def interrupted_at(fatal_call):
+    """A `forward` that gets a Ctrl-C in this call."""
+    calls = itertools.count(1)
+
+    def forward(model, batch):
+        if next(calls) == fatal_call:
+            raise KeyboardInterrupt
+        return model(batch)
+
+    return forward
 
 
 def gradients(model):

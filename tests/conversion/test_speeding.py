@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 from architectures import DENSE
-from builders import assert_same, snapshot
+from builders import assert_same, interrupted_at, snapshot
 from hypothesis import given
 from hypothesis import strategies as st
 from test_tokens import Own, pair
@@ -115,15 +115,8 @@ def test_layers_that_gain_no_time_stay_dense(clock, said):
 
 @pytest.mark.parametrize("fatal_call", [3, 25, 90, 150])
 def test_an_interruption_leaves_the_model_as_it_was(fatal_call):
-    model, calls = Pooled(), []
+    model, forward = Pooled(), interrupted_at(fatal_call)
     before = snapshot(model)
-
-    def forward(model, batch):
-        calls.append(batch)
-        if len(calls) == fatal_call:
-            raise KeyboardInterrupt
-        return model(batch)
-
     with pytest.raises(KeyboardInterrupt):
         speed_up(model, repetitive(3), 0.02, forward=forward)
     untouched(model, before)

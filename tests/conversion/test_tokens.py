@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers as tf
 from architectures import DENSE, IMAGE, TEXT, images, text
-from builders import assert_same, snapshot
+from builders import assert_same, interrupted_at, snapshot
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
@@ -244,15 +244,8 @@ def test_a_stack_that_does_not_qualify_is_left_with_its_reason(caplog):
 
 @pytest.mark.parametrize("fatal_call", [8, 20, 30])
 def test_an_interruption_leaves_the_model_as_it_was(fatal_call):
-    model, x, calls = Own(), torch.randn(8, 20, 16), []
+    model, x, forward = Own(), torch.randn(8, 20, 16), interrupted_at(fatal_call)
     before = snapshot(model)
-
-    def forward(model, batch):
-        calls.append(batch)
-        if len(calls) == fatal_call:
-            raise KeyboardInterrupt
-        return model(batch)
-
     with pytest.raises(KeyboardInterrupt):
         convert(
             model, [x], target_compute=0.5, steps=2, tune_steps=3, route="tokens", forward=forward

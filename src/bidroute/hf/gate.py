@@ -125,7 +125,8 @@ class PricedGate(RoutedLayer, Added):
         winners = decision.details[1].sum(-1).cpu().double()
         real = winners.sign()
         router = 2 * self.dim * self.num_experts
-        return Bill(winners * self.cost, real * router, real * 0, real * sum(self.usual_costs))
+        dense = real * sum(self.usual_costs)
+        return Bill.counted(winners * self.cost, real * router, real * 0, dense)
 
     def spending(self, decision: Decision, unit: float) -> Spending:
         (bids, won, _), charge = decision.details, round(self.cost / unit)

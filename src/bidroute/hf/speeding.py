@@ -96,8 +96,6 @@ def _checked(function: Callable[..., Any], options: dict[str, Any]) -> dict[str,
 
 def _record(front: Frontend, samples: Iterable[Any], seconds: float) -> list[Batch]:
     """The calls for as many samples as take so many `seconds`."""
-    if isinstance(samples, str | Mapping):
-        raise TypeError(f"samples must be a list, got one {type(samples).__name__}")
     drawn = Batches(samples, _MOST_SAMPLES, "samples").sample(_MOST_SAMPLES)
     random.Random(0).shuffle(drawn)
     say("Recording the model's calls")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -78,7 +79,7 @@ class Judge:
         if not self.rows:
             raise ValueError("The held-out batches are all padding.")
 
-    @property
+    @cached_property
     def resolution(self) -> float:
         """The least loss that it can vouch for."""
         count = self.rows if self.kind in OF_TOKENS else self.samples

@@ -20,15 +20,13 @@ class Bill(NamedTuple):
     router: Tensor
     shared: Tensor
     dense: Tensor  # of every expert, with any routed layers inside them in full
-    # `experts` and `dense` at the layer's costs, if those aren't the FLOPs
-    paid: Tensor | None = None
-    full: Tensor | None = None
+    paid: Tensor  # `experts` at the layer's costs, which may be times
+    full: Tensor  # `dense` at those costs
 
-    def costs(self) -> tuple[Tensor, Tensor]:
-        """What each item paid, and what every expert would have cost."""
-        if self.paid is None or self.full is None:
-            return self.experts, self.dense
-        return self.paid, self.full
+    @classmethod
+    def counted(cls, experts: Tensor, router: Tensor, shared: Tensor, dense: Tensor) -> "Bill":
+        """The bill of a layer whose costs are its FLOPs."""
+        return cls(experts, router, shared, dense, paid=experts, full=dense)
 
 
 class Spending(NamedTuple):

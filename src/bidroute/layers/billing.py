@@ -28,13 +28,9 @@ def bill(
         return winners, counted * sum(costs.full)
 
     experts, dense = totals(meter.counted(item))
-    return Bill(
-        experts,
-        counted * (router_flops + meter.flops("pool", pool, pooled)),
-        counted * meter.flops("shared", shared, item),
-        dense,
-        *(() if meter.timed is None else totals(meter.costs(item))),
-    )
+    paid, full = (experts, dense) if meter.timed is None else totals(meter.costs(item))
+    router = counted * (router_flops + meter.flops("pool", pool, pooled))
+    return Bill(experts, router, counted * meter.flops("shared", shared, item), dense, paid, full)
 
 
 def spending(

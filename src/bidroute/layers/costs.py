@@ -176,7 +176,7 @@ def nested_flops(
 
     def note(layer: RoutedLayer, decision: Decision) -> None:
         nonlocal total
-        total += float(layer.bill(decision).costs()[1].sum())
+        total += float(layer.bill(decision).full.sum())
 
     def listen(x: Tensor) -> Any:
         with ExitStack() as stack:

@@ -126,8 +126,7 @@ class LayerUsage(_Totals):
     def _record(self, decision: Decision) -> None:
         won, shape = decision.routing.won, tuple(decision.shape) or (1,)
         items = len(won) if decision.real is None else int(decision.real.sum())
-        bill = self._layer.bill(decision)
-        bill = Bill(*(flops.view(shape) for flops in (*bill[:4], *bill.costs())))
+        bill = Bill(*(flops.view(shape) for flops in self._layer.bill(decision)))
         won, carriers = won.reshape(*shape, won.shape[1]), self._layer.carriers(decision)
         outcome, origins = self._layer.outcome(decision), self._layer.origins(decision)
         real = None if decision.real is None else decision.real.reshape(shape).clone()

@@ -85,7 +85,7 @@ def bill(costs: BlockCosts, decision: Decision) -> Bill:
         torch.zeros_like(real),
         real * costs.full(lengths),
     )
-    return Bill(*(part.flatten() for part in parts))
+    return Bill.counted(*(part.flatten() for part in parts))
 
 
 def spending(
