@@ -8,7 +8,13 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import bidroute
-from bidroute import BiddingRouter, FeedForwardExperts, LagrangianComputeController, track
+from bidroute import (
+    BiddingRouter,
+    FeedForwardExperts,
+    LagrangianComputeController,
+    TopKRouter,
+    track,
+)
 
 RATE = 1e9  # FLOPs a second, of the reference product
 BATCH = torch.zeros(10, DIM)
@@ -113,6 +119,45 @@ def test_timing_leaves_no_trace_but_clears_the_dial():
     for turn in bidroute.set_compute, bidroute.budget:
         with pytest.raises(RuntimeError, match="calibrate"):
             turn(layer, 0.7)
+
+
+def test_timing_a_layer_with_no_price_outdates_the_dial_of_the_others():
+    model = Stack(make_layer(TopKRouter(DIM, 3, 1), experts()), make_layer())
+    bidroute.calibrate(model, [torch.randn(100, DIM)])
+    model.layers[0].time_experts(BATCH)
+    with pytest.raises(RuntimeError, match="costs or weights have changed"):
+        bidroute.set_compute(model, 0.5)
+
+
+def test_a_mean_of_two_timings_is_refused():
+    layer, states = timed(), []
+    for cost in 199000.5, 200000.5:  # Digit by digit, their mean is 244000.5.
+        layer.meter.timed = layer.meter.timed._replace(costs=(cost, 1.0, 1.0))
+        states.append(layer.state_dict())
+    with pytest.raises(ValueError, match="time_experts"):
+        layer.load_state_dict({key: (t + states[1][key]) / 2 for key, t in states[0].items()})
+    layer.load_state_dict({key: (t + t) / 2 for key, t in states[0].items()})
+    assert layer.costs[0] == 199000.5
+
+
+def test_stated_flops_outlive_a_timing():
+    def build():
+        towers = [Slow(each, nn.Conv2d(4, 4, 1)) for each in (3e-3, 1e-3)]
+        return make_layer(BiddingRouter(DIM, 2), towers, costs=[1, 9])
+
+    layer, loaded, images = build(), build(), torch.randn(5, 4, 2, 2)
+    layer.time_experts(images)
+    loaded.load_state_dict(layer.state_dict())
+    with track(loaded) as usage:
+        loaded(images, route_on=torch.randn(5, DIM))
+    assert usage.dense_flops == 5 * 10
+    torch.testing.assert_close(loaded.costs, torch.tensor([3e-3, 1e-3]) * 8 * RATE)
+
+
+def test_experts_that_take_vectors_are_timed_on_those_of_a_sequence():
+    layer = make_layer(BiddingRouter(DIM, 2), [Slow(t, nn.BatchNorm1d(DIM)) for t in (3e-3, 1e-3)])
+    layer.time_experts(torch.randn(2, 5, DIM))
+    torch.testing.assert_close(layer.costs, torch.tensor([3e-3, 1e-3]) * RATE)
 
 
 def test_an_outer_layer_follows_the_timing_of_one_inside_it():

@@ -49,16 +49,14 @@ def usual_item(
     pool: nn.Module | None,
     example: Tensor | None,
     needed: bool,
-) -> tuple[Item, int]:
-    """The item to measure costs on, and how many of the router's vectors it is a sequence of."""
+) -> Item:
+    """The item to measure costs on."""
     if example is None:
         dim = getattr(experts, "dim", None) or getattr(router, "dim", None)
         if dim is None and needed:
             raise ValueError(f"Cannot measure costs: the router has no attribute dim. {REMEDY}")
-        return Item((dim or 1,)), 1
-    items = items_of(example, pool)
-    tokens = pool is None and example.shape[2:] == (getattr(router, "dim", 0),)
-    return Item.of(items), example.shape[1] if tokens else 1
+        return Item((dim or 1,))
+    return Item.of(items_of(example, pool))
 
 
 def items_of(example: Tensor, pool: nn.Module | None) -> Tensor:

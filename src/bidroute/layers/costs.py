@@ -1,6 +1,8 @@
 """The one owner of a mixture's costs."""
 
+import json
 import math
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -46,14 +48,19 @@ class Timed(NamedTuple):
     shape: tuple[int, ...]  # of the items that were timed
     costs: tuple[float, ...]
 
+    @property
+    def checksum(self) -> int:
+        """A mean of two saved timings mixes their digits, which may still read as numbers."""
+        return zlib.crc32(json.dumps(self).encode())
+
 
 class CostMeter:
     """Measures FLOPs when it meets a new shape of item, or a module that has changed.
 
     Attributes:
         experts: The layer's experts, in whatever wrapper another library has put them.
-        usual: The item that prices and reach are stated for.
-        given: Costs that the user has stated, which then hold for every item.
+        usual: The item that prices and reach are stated for, until `time` gets another.
+        given: FLOPs that the user has stated, which then hold for every item.
         timed: What `time` found. It holds until the next `time`, whatever modules are replaced.
     """
 
@@ -73,8 +80,8 @@ class CostMeter:
         """The experts' costs for `item`, or for a usual one."""
         if self.timed is None:
             return self.counted(item)
-        item, (shape, costs) = item or self.usual, self.timed
-        if item.shape != shape:
+        shape, costs = self.timed
+        if item is not None and item.shape != shape:
             now, then = self._work(item), self._work(item._replace(shape=shape))
             costs = tuple([c * a / b for c, a, b in zip(costs, now, then, strict=True)])
         return Costs(costs, costs)
@@ -93,7 +100,7 @@ class CostMeter:
                 f"Cannot time the experts on a batch of shape {list(batch.shape)}: {error}\n"
                 "Pass a batch like the layer's input."
             ) from error
-        self.timed, self.given = Timed(Item.of(batch).shape, tuple(costs)), None
+        self.timed = Timed(Item.of(batch).shape, tuple(costs))
 
     def counted(self, item: Item | None = None) -> Costs:
         """The experts' FLOPs for `item`, or for a usual one."""
@@ -132,7 +139,8 @@ class CostMeter:
 
     def _work(self, item: Item) -> list[float]:
         """What a timed cost grows with. An expert with no FLOPs to count still reads its item."""
-        return [max(flops, math.prod(item.shape), 1) for flops in self.counted(item).full]
+        counts = self.counted(item).full if self.given is None else [0] * len(self.given)
+        return [max(flops, math.prod(item.shape), 1) for flops in counts]
 
     def _remembered(
         self, name: str, part: nn.Module, item: Item, measure: Callable[[Tensor], T]

@@ -20,6 +20,7 @@ from bidroute.layers.arguments import REMEDY, as_experts, given_costs, items_of,
 from bidroute.layers.base import Bill, RoutedLayer, Spending
 from bidroute.layers.costs import CostMeter, Item, Timed
 from bidroute.layers.migration import mixture_from_format_1
+from bidroute.layers.records import DAMAGED
 from bidroute.layers.taps import ROUTERS, Decision
 from bidroute.routers import Auction, Router, Routing
 from bidroute.routers.auction import Terms
@@ -74,7 +75,7 @@ class MixtureOfExperts(RoutedLayer):
             if not isinstance(part, nn.Module) and (part is not None or name == "router"):
                 raise TypeError(f"{name} must be an nn.Module, got {type(part).__name__}")
         given = given_costs(costs, self.num_experts, example_input)
-        usual, self._vectors = usual_item(experts, router, pool, example_input, given is None)
+        usual = usual_item(experts, router, pool, example_input, given is None)
         self.meter = CostMeter(experts, usual, given)
         self.experts: nn.Module = experts
         self.router = router
@@ -112,7 +113,10 @@ class MixtureOfExperts(RoutedLayer):
                 "A controller is steering this layer by its present costs. Time the experts before "
                 "you build it, or after controller.remove()."
             )
-        self.meter.time(items_of(example_input, self.pool))
+        items, meter = items_of(example_input, self.pool), self.meter
+        if self.pool is None and meter.given is None and items.shape[-1:] == meter.usual.shape:
+            items = items.flatten(0, -2)  # The experts take vectors, as `forward` hands them on.
+        meter.time(items)
         if (auction := self.auction) is not None:
             auction.calibrated.zero_()
             auction.reading = None
@@ -145,8 +149,13 @@ class MixtureOfExperts(RoutedLayer):
 
     @property
     def usual_costs(self) -> tuple[float, ...]:
-        vectors = self._vectors if self.meter.given is None else 1
-        return tuple(cost / vectors for cost in self.meter.costs().full)
+        meter = self.meter
+        shape = (meter.timed or meter.usual).shape
+        # An example may hold sequences of the router's vectors, each of which is an item.
+        tokens = self.pool is None and shape[1:] == (getattr(self.inner_router, "dim", 0),)
+        measured = meter.timed is not None or meter.given is None
+        vectors = shape[0] if tokens and measured else 1
+        return tuple(cost / vectors for cost in meter.costs().full)
 
     @property
     def reach(self) -> tuple[float, float]:
@@ -198,17 +207,20 @@ class MixtureOfExperts(RoutedLayer):
         return billing.spending(decision, self.meter, self.auction, unit)
 
     def record(self) -> dict[str, Any]:
+        timed = self.meter.timed
         return {
             "experts": describe(self.meter.inner),
             "router": describe(self.inner_router),
             "custom": self.shared is not None or self.pool is not None,
             "mask": None if self.bound_mask is None else self.bound_mask[1:],
             "costs": self.meter.given,
-        } | ({"timed": self.meter.timed} if self.meter.timed else {})
+        } | ({"timed": timed, "checksum": timed.checksum} if timed else {})
 
     def load_record(self, record: dict[str, Any]) -> None:
-        self.meter.given = record["costs"] and tuple(record["costs"])
-        self.meter.timed = Timed(*map(tuple, record["timed"])) if "timed" in record else None
+        timed = Timed(*map(tuple, record["timed"])) if "timed" in record else None
+        if timed and record.get("checksum", timed.checksum) != timed.checksum:
+            raise ValueError(DAMAGED)
+        self.meter.given, self.meter.timed = record["costs"] and tuple(record["costs"]), timed
 
     def migrate(self, record: dict[str, Any], state: dict[str, Any], prefix: str) -> None:
         mixture_from_format_1(self, record, state, prefix)

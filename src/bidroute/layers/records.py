@@ -27,6 +27,10 @@ FORMAT = 2
 KEY = "bidroute"
 # Records of one kind of layer have one size, so that any can be loaded in place of any other.
 _BYTES = 1024
+DAMAGED = (
+    f"An entry {KEY!r} of this state_dict is damaged. Keep it as it was saved, and average only "
+    "models that were built alike, or that come from one call of convert or of time_experts."
+)
 
 
 class Recorded(FullPrecisionBuffers):
@@ -133,10 +137,7 @@ def read(tensor: Tensor) -> dict[str, Any]:
     try:
         record: dict[str, Any] = json.loads(bytes(codes.tolist()))
     except (ValueError, TypeError) as error:
-        raise ValueError(
-            f"An entry {KEY!r} of this state_dict is damaged. Keep it as it was saved, and average "
-            "only models that were built alike, or that come from one call of convert."
-        ) from error
+        raise ValueError(DAMAGED) from error
     check_format(record["format"])
     return record
 

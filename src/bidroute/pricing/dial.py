@@ -198,6 +198,6 @@ def _check_calibrated(states: list[float], changed: Callable[[], bool]) -> None:
         cause = (
             "isn't calibrated"
             if 0 in states
-            else "has trained since it was calibrated, or its weights have changed"
+            else "has trained since it was calibrated, or its costs or weights have changed"
         )
         raise RuntimeError(f"The model {cause}. Call bidroute.calibrate(model, batches) first.")

@@ -19,6 +19,7 @@ from bidroute._utils.sharding import sharded
 from bidroute.experts.int8 import int8_of
 from bidroute.experts.stacked import as_stored, weight_names
 from bidroute.layers.base import routed_layers
+from bidroute.layers.mixture import MixtureOfExperts
 from bidroute.routers.auction import FINGERPRINT_SIZE
 
 _ENTRIES = 256
@@ -74,7 +75,8 @@ def _project(model: nn.Module) -> tuple[Tensor, float]:
     """The sums, and how far rounding can have moved them. Offloaded weights give zeros."""
     if any(p.is_meta for p in model.parameters()):
         return torch.zeros(FINGERPRINT_SIZE, device="cpu"), 0
-    samples = [*_samples(model), _Sample(torch.zeros(_ENTRIES, device="cpu").float())]
+    blank = _Sample(torch.zeros(_ENTRIES, device="cpu").float())
+    samples = [*_samples(model), *_timings(model), blank]
     rows = pad_sequence([each.entries for each in samples], batch_first=True)
     signs, angles = _directions()
     norms = rows.norm(dim=1, keepdim=True) + _SMALL
@@ -107,6 +109,13 @@ def _samples(model: nn.Module) -> Iterator[_Sample]:
                 yield _Sample(entries := _entries(weight))
                 if isinstance(module, nn.Embedding):
                     tables.setdefault(weight.shape, []).append(entries)
+
+
+def _timings(model: nn.Module) -> Iterator[_Sample]:
+    """Of the costs that don't follow from the weights. A budget is a share of all layers' costs."""
+    for layer in model.modules():
+        if isinstance(layer, MixtureOfExperts) and layer.meter.timed is not None:
+            yield _Sample(_entries(layer.costs))
 
 
 def _int8_sample(module: nn.Module, name: str) -> Iterator[_Sample]:
