@@ -1,3 +1,5 @@
+import re
+
 import onnx
 import pytest
 import torch
@@ -50,6 +52,8 @@ def test_a_stock_model_keeps_its_mode_and_the_structure_of_its_output(stock):
         ({}, None, "needs a tensor 'x'"),
         ({"x": torch.zeros(2, 5, DIM), "mask": torch.ones(2, 5)}, None, "has a tensor 'mask'"),
         ({"x": torch.zeros(2, 5, DIM), "shift": 3}, None, "exported with shift=2"),
+        ({"x": torch.zeros(2, 5, DIM)}, None, "with shift=2, got no shift"),
+        ({"x": torch.zeros(2, 5, DIM), "shift": 2, "on": True}, None, "with no on, got on=True"),
         ({"x": torch.zeros(2, 5, DIM)}, 0.5, "budget_input=True"),
     ],
 )
@@ -95,6 +99,8 @@ def test_a_failure_says_why_and_leaves_the_old_file(tmp_path):
         export(make_layer(experts="modules"), x, path)
     with pytest.raises(RuntimeError, match="isn't calibrated"):
         export(make_layer(), x, path, budget_input=True)
+    with pytest.raises(TypeError, match=r"model\.float"):
+        export(make_layer().bfloat16(), x.bfloat16(), path)
     with pytest.raises(TypeError, match="holds no tensor"):
         export(make_layer(), ["a sentence"], path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
@@ -108,3 +114,35 @@ def test_sizes_are_free_as_far_as_the_model_takes_them():
 
     sizes = free_sizes(run, [torch.zeros(6, 9, 6), torch.ones(6, 9)], limits=[10, 20, 30])
     assert sizes == {(0, 0): torch.inf, (1, 0): torch.inf, (0, 1): 20, (1, 1): 20}
+
+
+@pytest.mark.parametrize(
+    ("forward", "shape"),
+    [
+        (lambda m, x: torch.cat([m(part) - part.mean() for part in x.split(4)]), [1, "any", DIM]),
+        (lambda m, x: sum(m(x[:, i]) for i in range(x.shape[1])), ["any", 5, DIM]),
+        (lambda m, x: m(x[:, -80:] if x.shape[1] > 80 else x).mean(1), ["any", 5, DIM]),
+        (lambda m, x: m(x if x.shape[1] % 2 else -x), ["any", 5, DIM]),
+    ],
+)
+def test_a_size_that_python_branches_on_is_fixed(forward, shape, tmp_path):
+    model = nn.Linear(DIM, DIM)
+    with pytest.warns(UserWarning, match="takes only input.shape"):
+        path = export(model, torch.randn(1, 5, DIM), tmp_path / "m.onnx", forward=forward)
+    session, x = Session(path), torch.randn([9 if size == "any" else size for size in shape])
+    assert_close(session(x), forward(model, x))
+    with pytest.raises(ValueError, match=re.escape(str(shape))):
+        session(torch.randn(9, 90, DIM))
+
+
+def test_a_lone_sample_may_come_with_a_tensor_that_is_no_batch(tmp_path):
+    model, batch = Stock().eval(), (torch.randn(1, 5, DIM), torch.ones(1))
+    session = Session(export(model, batch, tmp_path / "m.onnx"))
+    assert_close(session(batch)["parts"][0], model(*batch)["parts"][0])
+
+
+def test_lengths_that_must_be_equal_stay_free(tmp_path):
+    model = DENSE["llama"][0]().eval()
+    session = Session(export(model, text(), tmp_path / "m.onnx"))
+    batch = {"input_ids": torch.randint(30, (5, 21)), "attention_mask": torch.ones(5, 21).long()}
+    assert_close(session(batch)["logits"], model(**batch).logits)

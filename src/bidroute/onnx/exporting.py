@@ -3,6 +3,7 @@
 import math
 import os
 import tempfile
+import warnings
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,11 @@ from bidroute._utils.batches import Forward, call
 from bidroute._utils.probing import evaluating, uncompiled
 from bidroute.layers.tokens import TokenAuction
 from bidroute.layers.tokens.rounds import ROUND_TOKENS
+from bidroute.onnx.assumptions import assumed_sizes
 from bidroute.onnx.files import write
 from bidroute.onnx.settings import hurried, quiet
 from bidroute.onnx.shapes import Place, free_sizes, several
-from bidroute.onnx.signature import BUDGET, METADATA, Signature, leaves, mapped, outline, tensors
+from bidroute.onnx.signature import BUDGET, METADATA, Signature, constants, mapped, outline, tensors
 from bidroute.pricing import budget
 from bidroute.pricing.dial import dial_of
 
@@ -63,6 +65,11 @@ def export(
     path = Path(path)
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path / 'model.onnx'}.")
+    if any(p.dtype in (torch.float16, torch.bfloat16) for p in model.parameters()):
+        raise TypeError(
+            "The model has 16-bit weights, for which ONNX Runtime lacks operators on a CPU. Call "
+            "model.float() first, or use torch.onnx.export for another runtime."
+        )
     inputs = tensors(batch, "input")
     if not inputs:
         raise TypeError(
@@ -74,11 +81,9 @@ def export(
 
     graph = _Graph(model, batch, forward or call, list(inputs))
     with evaluating(graph.modules()), torch.no_grad(), uncompiled():
-        example = several(list(inputs.values()))
         if budget_input:
             inputs[BUDGET] = torch.tensor(dial_of(model)[2], dtype=torch.float32, device="cpu")
-            example.append(inputs[BUDGET])
-        output = graph.run(*example)
+        output = graph.run(*(t.clone() for t in inputs.values()))
         names = {n: f"output_{n}" if n in inputs else n for n in tensors(output, "output")}
         if not names:
             raise TypeError(
@@ -87,9 +92,9 @@ def export(
             )
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-            program = _traced(graph, example, list(inputs), list(names.values()))
-            constants = _constants(batch) if forward is None else {}
-            signature = Signature(graph.names, constants, budget_input, outline(output, names))
+            program = _traced(graph, inputs, list(names.values()))
+            fixed = constants(batch) if forward is None else None
+            signature = Signature(graph.names, fixed, budget_input, outline(output, names))
             program.model.metadata_props[METADATA] = signature.dumps()
             write(program.model, Path(folder) / path.name, int8)
             for file in sorted(Path(folder).iterdir(), reverse=True):  # the weights first
@@ -118,15 +123,32 @@ class _Graph(nn.Module):
         return tuple(tensors(self.run(*inputs), "output").values())
 
 
-def _constants(batch: Any) -> dict[str, Any]:
-    found = leaves(batch, "input").items()
-    return {name: leaf for name, leaf in found if isinstance(leaf, int | float | str | None)}
-
-
-def _traced(graph: _Graph, example: list[Tensor], inputs: list[str], outputs: list[str]) -> Any:
+def _traced(graph: _Graph, inputs: dict[str, Tensor], outputs: list[str]) -> Any:
+    """The program, with only those sizes free that it is right for."""
+    names, given = list(inputs), list(inputs.values())
+    example = several(graph.run, given)
     # Rounds for lengths that the model doesn't take can stay out of the graph.
     auctions = any(isinstance(module, TokenAuction) for module in graph.modules())
     graph.greatest = free_sizes(graph.run, example, ROUND_TOKENS[1:] if auctions else ())
+    while True:
+        program = _trace(graph, example, names, outputs)
+        assumed = assumed_sizes(program.exported_program, graph.run, example)
+        if not assumed:
+            return program
+        if any(dim == 0 for _, dim in assumed):
+            example = given
+        graph.greatest = {at: size for at, size in graph.greatest.items() if at not in assumed}
+        sizes = ", ".join(
+            f"{names[i]}.shape[{d}] = {given[i].shape[d]}" for i, d in sorted(assumed)
+        )
+        warnings.warn(
+            f"The file takes only {sizes}, since the model's Python code branches or loops on it. "
+            "For other sizes, use tensor operators there, or export once for each.",
+            stacklevel=3,
+        )
+
+
+def _trace(graph: _Graph, example: list[Tensor], inputs: list[str], outputs: list[str]) -> Any:
     shapes = tuple(
         {dim: torch.export.Dim.AUTO for index, dim in graph.greatest if index == each}
         for each in range(len(example))
@@ -135,7 +157,7 @@ def _traced(graph: _Graph, example: list[Tensor], inputs: list[str], outputs: li
         with quiet(), hurried():
             return torch.onnx.export(
                 graph,
-                tuple(example),
+                tuple(t.clone() for t in example),
                 input_names=inputs,
                 output_names=outputs,
                 dynamic_shapes=(shapes,),

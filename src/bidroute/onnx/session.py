@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bidroute._utils import checks
-from bidroute.onnx.signature import BUDGET, METADATA, Signature, filled, leaves
+from bidroute.onnx.signature import BUDGET, METADATA, Signature, constants, filled, leaves
 
 
 class Session:
@@ -49,30 +49,36 @@ class Session:
             batch: A batch of the kind that was exported.
             compute: The budget, which a file needs if and only if it has `budget_input`.
         """
-        given = self._checked(leaves(batch, "input")) | self._budget(compute)
+        given = self._tensors(batch) | self._budget(compute)
         feed = {name: self._input(name, given.get(name)).numpy(force=True) for name in self._shapes}
+        self._check_constants(batch)
         values = map(torch.from_numpy, self.runtime.run(self._outputs, feed))
         return filled(self._signature.output, dict(zip(self._outputs, values, strict=True)))
 
     def __repr__(self) -> str:
         return f"Session({str(self.path)!r})"
 
-    def _checked(self, given: dict[str, Any]) -> dict[str, Any]:
-        """`given`, unless the graph would ignore something in it that the model would heed."""
-        known, constants = self._signature.tensors, self._signature.constants
+    def _tensors(self, batch: Any) -> dict[str, Any]:
+        """The batch's leaves, unless the graph would ignore a tensor that the model would heed."""
+        given, known = leaves(batch, "input"), self._signature.tensors
         for name, value in given.items():
-            if isinstance(value, Tensor):
-                if name not in known:
-                    raise ValueError(
-                        f"The batch has a tensor {name!r}, and the file was exported with only "
-                        f"{', '.join(known)}. Export it with a batch like this one."
-                    )
-            elif constants.get(name, value) != value:
+            if isinstance(value, Tensor) and name not in known:
                 raise ValueError(
-                    f"The file was exported with {name}={constants[name]!r}, got {value!r}. Only "
-                    "tensors can change after an export."
+                    f"The batch has a tensor {name!r}, and the file was exported with only "
+                    f"{', '.join(known)}. Export it with a batch like this one."
                 )
         return given
+
+    def _check_constants(self, batch: Any) -> None:
+        fixed = self._signature.constants
+        if fixed is None or (given := constants(batch)) == fixed:
+            return
+        name = min(name for name in fixed | given if fixed.get(name) != given.get(name))
+        then, now = (f"{name}={c[name]!r}" if name in c else f"no {name}" for c in (fixed, given))
+        raise ValueError(
+            f"The file was exported with {then}, got {now}. Only tensors can change after an "
+            "export."
+        )
 
     def _budget(self, compute: float | None) -> dict[str, Tensor]:
         if self._signature.budget:

@@ -8,6 +8,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,10 +16,26 @@ from torch import Tensor
 Place = tuple[int, int]  # an input, and one of its dimensions
 
 
-def several(inputs: list[Tensor]) -> list[Tensor]:
-    """Copies of the inputs, with a lone sample doubled: code often treats a size of 1 apart."""
-    lone = all(len(t) == 1 for t in inputs if t.ndim)
-    return [torch.cat([t] * (1 + lone)) if t.ndim else t.clone() for t in inputs]
+def runs(run: Callable[..., object], inputs: list[Tensor], sizes: dict[Place, int]) -> bool:
+    """Whether `run` takes the inputs with these sizes changed."""
+    resized = list(inputs)
+    for (index, dim), size in sizes.items():
+        resized[index] = _resized(resized[index], dim, size)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            run(*(t.clone() for t in resized))
+    except (RuntimeError, ValueError, IndexError, AssertionError):
+        return False
+    return True
+
+
+def several(run: Callable[..., object], inputs: list[Tensor]) -> list[Tensor]:
+    """The inputs, with a lone sample doubled if `run` takes two: code often treats 1 apart."""
+    if any(t.ndim and len(t) != 1 for t in inputs):
+        return inputs
+    doubled = [torch.cat([t, t]) if t.ndim else t for t in inputs]
+    return doubled if runs(run, doubled, {}) else inputs
 
 
 def free_sizes(
@@ -38,26 +55,15 @@ def free_sizes(
             for kind in ("any", dim, f"features: {features}") if size > 1 else ():
                 groups[size, kind].add((index, dim))
 
-    def runs(sizes: dict[Place, int]) -> bool:
-        resized = list(inputs)
-        for (index, dim), size in sizes.items():
-            resized[index] = _resized(resized[index], dim, size)
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                run(*(t.clone() for t in resized))
-        except (RuntimeError, ValueError, IndexError, AssertionError):
-            return False
-        return True
-
+    takes = partial(runs, run, inputs)
     trials = dict.fromkeys(map(frozenset, groups.values()))
-    free = [g for g in trials if runs({(i, d): inputs[i].shape[d] - 1 for i, d in g})]
+    free = [g for g in trials if takes({(i, d): inputs[i].shape[d] - 1 for i, d in g})]
     greatest = {place: math.inf for group in free for place in group}
     few = {place: 2 for place in greatest if place[1] == 0}  # samples, to keep long runs short
     for group in free:
         for limit in limits if group.isdisjoint(few) else ():
             at, above = (few | dict.fromkeys(group, size) for size in (limit, limit + 1))
-            if not runs(above) and runs(at):
+            if not takes(above) and takes(at):
                 greatest |= dict.fromkeys(group, limit)
                 break
     return greatest

@@ -16,7 +16,7 @@ class Signature(NamedTuple):
     """What a file must say, beyond its graph, to be called like its model."""
 
     tensors: list[str]  # the names of the batch's tensors, also of those that the graph ignores
-    constants: dict[str, Any]  # the model's other arguments, which are fixed in the graph
+    constants: dict[str, Any] | None  # the model's other arguments, unless a `forward` chose them
     budget: bool  # whether the budget is an input
     output: Any  # the model's output, with names in the place of tensors
 
@@ -44,6 +44,12 @@ def leaves(tree: Any, stem: str) -> dict[str, Any]:
 def tensors(tree: Any, stem: str) -> dict[str, Tensor]:
     """The `leaves` that are tensors."""
     return {name: leaf for name, leaf in leaves(tree, stem).items() if isinstance(leaf, Tensor)}
+
+
+def constants(batch: Any) -> dict[str, Any]:
+    """The `leaves` of a batch that are numbers, booleans or strings."""
+    found = leaves(batch, "input").items()
+    return {name: leaf for name, leaf in found if isinstance(leaf, int | float | str)}
 
 
 def mapped(
