@@ -9,7 +9,6 @@ import copy
 import json
 import math
 import sys
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations, pairwise
 from pathlib import Path
@@ -35,7 +34,7 @@ Point = tuple[float, float]  # cost, accuracy
 STATIC = [(48, 88), (32, 96), (32, 64), (32, 48), (32, 32)]  # the widths of a trunk and a tower
 FAMILIES = {"fitted": "fitted bids", "static": "static networks"}
 END_TO_END = {"softmax": "bidding, end to end", "topk": "top-1, end to end"}
-TIMED_BUDGETS = [0, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.3]
+TIMED_BUDGETS = [0, 0.035, 0.05, 0.06, 0.075, 0.1, 0.15, 0.3]
 LEVELS = [0.9, 0.91]
 COSTS = ["M multiply-adds", "ms, batch 256", "ms, batch 1"]
 
@@ -135,19 +134,26 @@ def deployed(model: Static) -> Static:
 
 
 @torch.inference_mode()
-def timings(models: dict[str, nn.Module], images: Tensor) -> Iterator[dict[str, float]]:
-    """Mean milliseconds at batch 256 and 1. A mean, since few images are dear."""
-    for batch, calls in (256, 4), (1, 200):
+def milliseconds(
+    models: dict[str, nn.Module], images: Tensor, batch: int, calls: int
+) -> dict[str, float]:
+    """Each model's mean time for a batch. A mean, since few images are dear."""
 
-        def draw(batch: int = batch, calls: int = calls) -> Tensor:
-            return images[torch.randint(len(images), (calls, batch))].to(DEVICE)
+    def draw() -> Tensor:
+        return images[torch.randint(len(images), (calls, batch))].to(DEVICE)
 
-        rivals = {
-            name: lambda x, m=model: [m(each) for each in x] for name, model in models.items()
-        }
-        # oneDNN compiles a kernel for each new number of images, so the warm-up is long.
-        times = interleaved(rivals, draw, seconds=40, warm_up=20)
-        yield {name: ms / calls for name, ms in times.items()}
+    rivals = {name: lambda x, m=model: [m(each) for each in x] for name, model in models.items()}
+    # oneDNN compiles a kernel for each new number of images, so the warm-up is long.
+    times = interleaved(rivals, draw, seconds=40, warm_up=20)
+    return {name: ms / calls for name, ms in times.items()}
+
+
+def timings(models: dict[str, nn.Module], images: Tensor) -> list[dict[str, float]]:
+    """At batch 256 and 1. One image can be faster in float32, so the better time counts."""
+    wide = {f"{name} in float32": copy.deepcopy(model).float() for name, model in models.items()}
+    single = milliseconds(models | wide, images, batch=1, calls=200)
+    best = {name: min(single[name], single[f"{name} in float32"]) for name in models}
+    return [milliseconds(models, images, batch=256, calls=4), best]
 
 
 def compare(models: dict[str, Static], data: image_data.Data, out: Path) -> None:
@@ -159,7 +165,7 @@ def compare(models: dict[str, Static], data: image_data.Data, out: Path) -> None
         models[f"fitted at {budget}"] = turned = copy.deepcopy(fitted)
         bidroute.set_compute(turned, budget)
     points = {name: score(model, data.test) for name, model in models.items()}
-    times = list(timings(models, data.test.images))
+    times = timings(models, data.test.images)
     costs = {name: (macs, *(each[name] for each in times)) for name, (macs, _) in points.items()}
 
     def curve(family: str, cost: int = 0) -> list[Point]:

@@ -41,8 +41,9 @@ Size = tuple[str, float]  # a family, and its experts a token
 NO_MLP = "no MLP"
 # Each family builds its MLP from a mean number of experts a token.
 FAMILIES: dict[str, tuple[Callable[[Any], nn.Module], list[float]]] = {
-    "dense": (dense, [8, 16]),
+    "dense": (dense, [4, 8, 16]),
     "top-k, softmax": (partial(top_k, norm=2, scale=1.4), [2, 3, 4]),
+    "top-k, sigmoid": (partial(top_k, scores="sigmoid", norm=2, scale=1.4), [4]),
     "bidding": (lambda _: lm.bidding_mlp(), [2, 3]),
 }
 
@@ -127,7 +128,7 @@ def without_mlps(model: nn.Module) -> nn.Module:
     return model
 
 
-def main(data: Path, out: Path = Path("runs/language"), steps: int = 1000, seeds: int = 2) -> None:
+def main(data: Path, out: Path = Path("runs/language"), steps: int = 1000, seeds: int = 3) -> None:
     """Train every family at every size, then time them side by side."""
     characters, tokens, _ = lm.read(data)
     out.mkdir(parents=True, exist_ok=True)

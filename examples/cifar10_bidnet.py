@@ -51,7 +51,7 @@ class Config:
     lambda_compute: NonNegativeFloat = 1.0
     lambda_lr: ClosedUnitInterval = 0.3
     trunk: PositiveInt = 32
-    guess: PositiveInt = 64
+    guess: PositiveInt = 32
     towers: list[PositiveInt] = field(default_factory=lambda: [64, 96])
     epochs: PositiveInt = 6
     batch_size: PositiveInt = 256

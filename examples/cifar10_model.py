@@ -20,18 +20,18 @@ class Residual(nn.Sequential):
         return x + super().forward(x)
 
 
-def stages(inputs: int, widths: tuple[int, int], depth: int, classes: int) -> list[nn.Module]:
+def stages(inputs: int, width: int, classes: int) -> nn.Sequential:
     """From 16×16 features to logits, through stages at 8×8 and 4×4."""
     layers = []
-    for before, width in pairwise([inputs, *widths]):
-        layers += [conv(before, width, stride=2)]
-        layers += [Residual(*(conv(width, width) for _ in range(depth)))]
-    return [*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], classes)]
+    for before, after in pairwise([inputs, width, 2 * width]):
+        layers += [conv(before, after, stride=2), Residual(conv(after, after), conv(after, after))]
+    layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2 * width, classes)]
+    return nn.Sequential(*layers)
 
 
 def tower(inputs: int, width: int, classes: int) -> nn.Sequential:
     """Only towers work at 16×16, where a multiply-add takes the most time."""
-    return nn.Sequential(conv(inputs, inputs), *stages(inputs, (width, 2 * width), 2, classes))
+    return nn.Sequential(conv(inputs, inputs), *stages(inputs, width, classes))
 
 
 class Static(nn.Module):
@@ -57,14 +57,15 @@ class BidNet(Static):
     def __init__(
         self, routing_type: str, trunk: int, guess: int, towers: Sequence[int], classes: int
     ) -> None:
-        super().__init__(trunk, nn.Sequential(*stages(trunk, (guess, guess), 1, classes)))
+        super().__init__(trunk, stages(trunk, guess, classes))
         self.fitted = routing_type == "fitted"
         size = 2 * classes, len(towers)
         router = {
             "dense": lambda: DenseRouter(*size),
             "topk": lambda: TopKRouter(*size, k=1),
             "softmax": lambda: BiddingRouter(*size, min_experts=0, scale=1),
-            "fitted": lambda: BiddingRouter(*size, bids="value"),
+            # A tower knows better than the first guess, so it counts twice.
+            "fitted": lambda: BiddingRouter(*size, bids="value", scale=2),
         }[routing_type]()
         experts = [tower(trunk, width, classes) for width in towers]
         self.towers = MixtureOfExperts(experts, router, example_input=torch.zeros(1, trunk, 16, 16))
