@@ -89,7 +89,8 @@ def simple_policies(model: BidNet, data: image_data.Data, base: float) -> dict[s
         return logits, 1 - logits[:, 0].softmax(-1).amax(-1), split.labels
 
     def point(won: Tensor, logits: Tensor, labels: Tensor) -> Point:
-        correct = (logits[:, 0] + (logits[:, 1:] * won[..., None]).sum(1)).argmax(-1) == labels
+        second_look = model.towers.router.scale * (logits[:, 1:] * won[..., None]).sum(1)
+        correct = (logits[:, 0] + second_look).argmax(-1) == labels
         return base + (won * costs).sum(1).mean().item(), correct.float().mean().item()
 
     (logits, doubt, labels), held = outcomes(data.test), outcomes(data.validation)

@@ -40,8 +40,8 @@ class Config:
         lambda_compute: The first price (softmax).
         lambda_lr: How fast the price moves; 0 keeps it fixed (softmax).
         trunk: Channels of the shared trunk.
-        guess: Channels of the first guess.
-        towers: Channels of each expert.
+        guess: Channels of the first guess, which double in its second stage.
+        towers: Channels of each expert, likewise.
         data: A hub id or a folder.
         out: The folder for the checkpoint, metrics.json and plots. Default: runs/ROUTING_TYPE.
     """
