@@ -19,7 +19,16 @@ from bidroute.onnx.assumptions import assumed_sizes
 from bidroute.onnx.files import write
 from bidroute.onnx.settings import hurried, quiet
 from bidroute.onnx.shapes import Place, free_sizes, several
-from bidroute.onnx.signature import BUDGET, METADATA, Signature, constants, mapped, outline, tensors
+from bidroute.onnx.signature import (
+    BUDGET,
+    METADATA,
+    Signature,
+    constants,
+    leaves,
+    mapped,
+    outline,
+    tensors,
+)
 from bidroute.pricing import budget
 from bidroute.pricing.dial import dial_of
 
@@ -93,7 +102,7 @@ def export(
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
             program = _traced(graph, inputs, list(names.values()))
-            fixed = constants(batch) if forward is None else None
+            fixed = constants(leaves(batch, "input")) if forward is None else None
             signature = Signature(graph.names, fixed, budget_input, outline(output, names))
             program.model.metadata_props[METADATA] = signature.dumps()
             write(program.model, Path(folder) / path.name, int8)

@@ -49,29 +49,30 @@ class Session:
             batch: A batch of the kind that was exported.
             compute: The budget, which a file needs if and only if it has `budget_input`.
         """
-        given = self._tensors(batch) | self._budget(compute)
+        given = leaves(batch, "input")
+        self._check_tensors(given)
+        given |= self._budget(compute)
         feed = {name: self._input(name, given.get(name)).numpy(force=True) for name in self._shapes}
-        self._check_constants(batch)
+        self._check_constants(given)
         values = map(torch.from_numpy, self.runtime.run(self._outputs, feed))
         return filled(self._signature.output, dict(zip(self._outputs, values, strict=True)))
 
     def __repr__(self) -> str:
         return f"Session({str(self.path)!r})"
 
-    def _tensors(self, batch: Any) -> dict[str, Any]:
-        """The batch's leaves, unless the graph would ignore a tensor that the model would heed."""
-        given, known = leaves(batch, "input"), self._signature.tensors
+    def _check_tensors(self, given: dict[str, Any]) -> None:
+        """Raise if the graph would ignore a tensor that the model would heed."""
+        known = self._signature.tensors
         for name, value in given.items():
             if isinstance(value, Tensor) and name not in known:
                 raise ValueError(
                     f"The batch has a tensor {name!r}, and the file was exported with only "
                     f"{', '.join(known)}. Export it with a batch like this one."
                 )
-        return given
 
-    def _check_constants(self, batch: Any) -> None:
+    def _check_constants(self, found: dict[str, Any]) -> None:
         fixed = self._signature.constants
-        if fixed is None or (given := constants(batch)) == fixed:
+        if fixed is None or (given := constants(found)) == fixed:
             return
         name = min(name for name in fixed | given if fixed.get(name) != given.get(name))
         then, now = (f"{name}={c[name]!r}" if name in c else f"no {name}" for c in (fixed, given))

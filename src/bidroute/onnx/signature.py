@@ -46,10 +46,9 @@ def tensors(tree: Any, stem: str) -> dict[str, Tensor]:
     return {name: leaf for name, leaf in leaves(tree, stem).items() if isinstance(leaf, Tensor)}
 
 
-def constants(batch: Any) -> dict[str, Any]:
-    """The `leaves` of a batch that are numbers, booleans or strings."""
-    found = leaves(batch, "input").items()
-    return {name: leaf for name, leaf in found if isinstance(leaf, int | float | str)}
+def constants(found: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of some `leaves` that are numbers, booleans or strings."""
+    return {name: leaf for name, leaf in found.items() if isinstance(leaf, int | float | str)}
 
 
 def mapped(
