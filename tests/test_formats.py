@@ -1,4 +1,8 @@
-"""What each format has saved opens with the same outputs. `fixtures` wrote the files."""
+"""What each format has saved opens with the same outputs.
+
+The releases themselves wrote the files, by running `fixtures` and `kinds_of_files`: format 1 is
+commit d758fe6, and format 2 is bdcd77c.
+"""
 
 import copy
 from pathlib import Path
@@ -9,6 +13,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from builders import assert_same
 from fixtures import LAYERS, TOKENS, X, layer, mlp, outputs
+from kinds_of_files import KINDS, behaviour
+from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.testing import assert_close
 
@@ -102,3 +108,14 @@ def test_a_distributed_checkpoint_by_the_steps_in_the_docs(saved, tmp_path):
     dcp.load(state, checkpoint_id=tmp_path / "new")
     model.load_state_dict(state["model"])
     saved.check(name, model)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("name", KINDS)
+def test_each_kind_of_file_opens_with_the_same_outputs_costs_and_dial(name):
+    if name.endswith(".onnx"):
+        pytest.importorskip("bidroute.onnx")
+    folder, kind = Path(__file__).parent / "saved" / "format-2-kinds", KINDS[name]
+    saved = load_file(folder / "expected.safetensors")
+    expected = {key.split(": ")[1]: t for key, t in saved.items() if key.startswith(f"{name}: ")}
+    assert_close(behaviour(kind.load(folder / name), kind), expected, atol=1e-4, rtol=1e-4)
