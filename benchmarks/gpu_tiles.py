@@ -88,7 +88,7 @@ def search(product: Product, seconds: float, launches: int, rounds: int) -> dict
         tried.append(rival)
         try:
             error = (launch(product, rival).float() - expected).norm() / expected.norm()
-        except (OutOfResources, PTXASError):
+        except OutOfResources, PTXASError:
             continue
         if not error < 0.02:
             raise RuntimeError(f"The tiles {rival} change the result, by {error:.3g} of its norm")

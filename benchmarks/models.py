@@ -56,9 +56,9 @@ def published(
 
     def run(experts: str, cache: transformers.Cache | None, ids: Tensor) -> Any:
         if experts in quantized:
-            return quantized[experts](ids, past_key_values=cache, logits_to_keep=1)
+            return quantized[experts](ids, cache=cache, logits_to_keep=1)
         model.config._experts_implementation = experts  # The public setter is too slow to time.
-        return model(ids, past_key_values=cache, logits_to_keep=1)
+        return model(ids, cache=cache, logits_to_keep=1)
 
     def row(case: str, length: int, caches: dict[str, Any]) -> dict[str, Any]:
         calls = {experts: partial(run, experts, cache) for experts, cache in caches.items()}
@@ -70,7 +70,7 @@ def published(
 
     model.set_experts_implementation("bidroute")
     names = "bidroute", *quantized, *PEERS
-    cache = run("bidroute", None, tokens[:, : PROMPT - 1]).past_key_values
+    cache = run("bidroute", None, tokens[:, : PROMPT - 1]).cache
     prompted = {n: run(n, copy.deepcopy(cache), tokens[:, PROMPT - 1 : PROMPT]) for n in names}
     expected = prompted["eager"].logits.float()
     for experts, output in prompted.items():
@@ -82,7 +82,7 @@ def published(
         # batched_mm copies an expert's weights for every winner, which prefill has no room for.
         caches = dict.fromkeys(n for n in names if n != "batched_mm")
         rows.append(row(f"prefill of {prefill} tokens", prefill, caches))
-    rows.append(row("decoding one token", 1, {n: o.past_key_values for n, o in prompted.items()}))
+    rows.append(row("decoding one token", 1, {n: o.cache for n, o in prompted.items()}))
     print(f"{hardware()}, {dtype}. Times are ms.\n\n{table(rows)}")
 
 

@@ -128,9 +128,8 @@ def _in_pieces(model: nn.Module, batch: Batch) -> list[Tensor]:
     ids, mask, half = batch["input_ids"], batch["attention_mask"], LENGTH // 2
     try:
         first = model(input_ids=ids[:, :half], attention_mask=mask[:, :half], use_cache=True)
-        cache = {name: first[name] for name in ("cache", "past_key_values") if name in first}
-        second = model(input_ids=ids[:, half:], attention_mask=mask, **cache)
-        return [second.logits[mask[:, half:].bool()]] if cache else []
+        second = model(input_ids=ids[:, half:], attention_mask=mask, cache=first["cache"])
+        return [second.logits[mask[:, half:].bool()]]
     except Exception:
         return []
 

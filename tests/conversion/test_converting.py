@@ -285,5 +285,5 @@ def test_a_converted_model_fine_tunes_under_checkpointing(reentrant):
         model.zero_grad()
         model(**batch, labels=batch["input_ids"]).loss.backward()
         grads.append([p.grad.clone() for p in model.parameters() if p.requires_grad])
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.activation_checkpointing_enable({"use_reentrant": reentrant})
     assert_close(*grads)

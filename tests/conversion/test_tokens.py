@@ -355,7 +355,7 @@ def test_gradients_are_the_same_under_checkpointing(reentrant):
         model.train().zero_grad()
         (model(**batch).logits * model(**other).logits).sum().backward()
         results.append([p.grad.clone() for p in model.parameters() if p.requires_grad])
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.activation_checkpointing_enable({"use_reentrant": reentrant})
     assert_close(*results)
 
 

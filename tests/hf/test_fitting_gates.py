@@ -72,8 +72,8 @@ def test_the_first_token_keeps_its_experts_under_padding_packing_and_a_cache(mod
     positions = torch.arange(9).repeat(1, 2)
     packed = winners(model, input_ids=tokens.repeat(1, 2), position_ids=positions, use_cache=False)
     assert torch.equal(packed, alone.repeat(1, 2))
-    cache = model(tokens[:, :4]).past_key_values
-    assert torch.equal(winners(model, input_ids=tokens[:, 4:], past_key_values=cache), alone[:, 4:])
+    cache = model(tokens[:, :4]).cache
+    assert torch.equal(winners(model, input_ids=tokens[:, 4:], cache=cache), alone[:, 4:])
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -84,7 +84,7 @@ def test_checkpoints_spare_the_same_tokens_again_for_passes_of_two_shapes(models
         losses = model(**batch).logits.mean(), model(batch["input_ids"].T).logits.mean()
         sum(losses).backward()
         found.append(gradients(model))
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     assert_close(*found)
 
 

@@ -113,7 +113,7 @@ def test_each_sample_gets_its_own_budget_also_while_decoding():
 def test_a_controller_holds_the_budget_and_reaches_the_router(reentrant):
     model = swap_experts(tiny("mixtral", num_hidden_layers=2)).train()
     if reentrant is not None:
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.activation_checkpointing_enable({"use_reentrant": reentrant})
     controller = LagrangianComputeController(model, 0.3)
     for _ in range(8):
         (0 * model(**text()).logits.sum() + controller.penalty()).backward()

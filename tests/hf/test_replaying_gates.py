@@ -65,7 +65,7 @@ def test_one_pass_repeats_generate_with_the_weights_of_a_plain_router(kind, reen
 
         layer.mlp.gate.register_forward_hook(route)
     if reentrant is not None:
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.activation_checkpointing_enable({"use_reentrant": reentrant})
     mask = F.pad(mask, (0, 4), value=True)
     labels = tokens.masked_fill(~F.pad(mask[:, :-1], (1, 0)), -100)
     batch = {"input_ids": tokens, "attention_mask": mask, "labels": labels, "use_cache": False}

@@ -180,7 +180,6 @@ def test_a_list_of_modules_is_refused():
 
 
 def test_the_legacy_exporter_is_refused(vit, tmp_path):
-    with pytest.raises(RuntimeError, match="routing of one input"):
-        torch.jit.trace(vit, torch.randn(2, 3, 32, 32))
-    with pytest.raises(RuntimeError, match="routing of one input"):
-        torch.onnx.export(make_stack(), (torch.randn(4, DIM),), tmp_path / "m.onnx", dynamo=False)
+    for model, x in (vit, torch.randn(2, 3, 32, 32)), (make_stack(), torch.randn(4, DIM)):
+        with pytest.raises(RuntimeError, match="routing of one input"):
+            torch.onnx.export(model, (x,), tmp_path / "m.onnx", dynamo=False)

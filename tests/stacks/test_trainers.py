@@ -87,7 +87,7 @@ def hf_trainer(folder, router="bidding", experts="stacked", **options):
 @every_layer
 @pytest.mark.parametrize("counts_items", [True, False])
 def test_the_trainer_matches_a_plain_loop(tmp_path, router, experts, counts_items):
-    trainer = hf_trainer(tmp_path, router, experts, gradient_checkpointing=counts_items)
+    trainer = hf_trainer(tmp_path, router, experts, activation_checkpointing=counts_items)
     trainer.model_accepts_loss_kwargs = counts_items
     trainer.train()
     state, controller = plain_loop(router, experts)

@@ -6,13 +6,13 @@ import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import islice, pairwise
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, IterableDataset
 
-Forward: TypeAlias = Callable[[nn.Module, Any], Any]
+type Forward = Callable[[nn.Module, Any], Any]
 
 # A stream of unknown length may never end, so reading stops here.
 _MAX_STREAM = 4096
@@ -99,7 +99,7 @@ class Batches:
         """Up to `most` batches, one from each of as many equal stretches."""
         return list(self._read(_spread(len(self), most)))
 
-    def holding_out(self, count: int) -> tuple["Batches", list[Any]]:
+    def holding_out(self, count: int) -> tuple[Batches, list[Any]]:
         """The rest, and a `sample` of so many batches."""
         held, rest = _spread(len(self), count), copy.copy(self)
         rest._entries = _Except(self._entries, held)

@@ -1,16 +1,13 @@
 """What layers need to know while a model is exported."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
-
-from bidroute._utils.passes import exporting
-
-R = TypeVar("R")
 
 
 def refuse_recording() -> None:
@@ -24,10 +21,10 @@ def refuse_recording() -> None:
 
 def exporting_in_python() -> bool:
     """Whether an export runs this code as ordinary Python, as it does unless it is strict."""
-    return exporting() and not torch.compiler.is_dynamo_compiling()
+    return is_exporting() and not torch.compiler.is_dynamo_compiling()
 
 
-def beforehand(function: Callable[..., R], *args: Any) -> R | None:
+def beforehand[R](function: Callable[..., R], *args: Any) -> R | None:
     """Call `function` outside the exported graph, on the real values of parameters and buffers.
 
     An export shows a module only stand-ins for those, and torch has no public way back from them.

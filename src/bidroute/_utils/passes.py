@@ -13,11 +13,6 @@ def recomputing() -> bool:
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
-def exporting() -> bool:
-    """`torch.compiler.is_exporting`, which in torch 2.11 is true under `torch.compile` too."""
-    return torch.compiler._is_exporting_flag
-
-
 def transformed() -> bool:
     """Whether `torch.func` or forward-mode AD is on. They would pass an operator by, silently."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -3,12 +3,11 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Self, override
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
-from typing_extensions import Self, override
 
 
 class FullPrecisionBuffers(nn.Module):

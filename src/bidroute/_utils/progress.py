@@ -5,15 +5,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib.util import find_spec
-from typing import TypeVar
-
-T = TypeVar("T")
 
 logger = logging.getLogger("bidroute")
 _SILENT = ContextVar("bidroute.silent", default=False)
 
 
-def progress(steps: Iterable[T], total: int, title: str) -> Iterator[T]:
+def progress[T](steps: Iterable[T], total: int, title: str) -> Iterator[T]:
     """Yield `steps`, and show how many of `total` are done."""
     if find_spec("tqdm"):
         from tqdm.auto import tqdm
@@ -50,6 +47,6 @@ def columns(rows: list[list[str]]) -> str:
     """A table whose first column is aligned to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:], strict=True)]).rstrip()
         for name, *cells in rows
     )

@@ -8,7 +8,6 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Generic, TypeVar
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -16,14 +15,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from bidroute._utils.passes import in_checkpoint, recomputing
 
-V = TypeVar("V")
 _UNORDERED = (
     "A compiled graph calls one layer several times, and reruns those calls in an order of its "
     "own. Put the checkpoints around the compiled blocks, or leave one of the two out."
 )
 
 
-class _Notes(Generic[V]):
+class _Notes[V]:
     """What the calls within one checkpoint got, in order."""
 
     def __init__(self) -> None:
@@ -37,7 +35,7 @@ class _Notes(Generic[V]):
         return self.values[self._read % len(self.values)]
 
 
-class Repeated(Generic[V]):
+class Repeated[V]:
     """A value for each call of a module, which a checkpoint's second pass gets again."""
 
     def __init__(self) -> None:

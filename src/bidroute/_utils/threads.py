@@ -4,26 +4,22 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 
-K = TypeVar("K")
-R = TypeVar("R")
-V = TypeVar("V")
 
-
-class PerThread(threading.local, Generic[V]):
+class PerThread[V](threading.local):
     """Values that one module leaves for another, within a pass. A copy starts empty."""
 
     def __init__(self) -> None:
         # A list to change in place: torch.compile loses assignments to a thread-local.
         self.values: list[V] = []
 
-    def __reduce__(self) -> tuple[type["PerThread[V]"], tuple[()]]:
+    def __reduce__(self) -> tuple[type[PerThread[V]], tuple[()]]:
         return PerThread, ()
 
-    def during(self, value: V, function: Callable[..., R], *args: Any) -> R:
+    def during[R](self, value: V, function: Callable[..., R], *args: Any) -> R:
         """Call `function` with `value` as the last of `values`."""
         if not torch.compiler.is_compiling():
             return self._during(value, function, *args)
@@ -31,7 +27,7 @@ class PerThread(threading.local, Generic[V]):
         allowing = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
         return allowing(self._during, value, function, *args)
 
-    def _during(self, value: V, function: Callable[..., R], *args: Any) -> R:
+    def _during[R](self, value: V, function: Callable[..., R], *args: Any) -> R:
         self.values.append(value)
         try:
             return function(*args)
@@ -39,7 +35,7 @@ class PerThread(threading.local, Generic[V]):
             self.values.pop()
 
 
-class PerTask(Generic[K, V]):
+class PerTask[K, V]:
     """A mapping that each thread and asyncio task fills for itself, a `with` block at a time."""
 
     def __init__(self, name: str) -> None:

@@ -66,7 +66,7 @@ class Workload(NamedTuple):
     divisible: bool  # whether its first samples alone get what they get in it
 
     @classmethod
-    def of(cls, model: nn.Module, forward: Forward, batches: list[Any]) -> "Workload":
+    def of(cls, model: nn.Module, forward: Forward, batches: list[Any]) -> Workload:
         rows: list[int] = []
         found, part = [], None
         # This pass also warms the model up. It may fail in any way on a batch that is cut wrongly.

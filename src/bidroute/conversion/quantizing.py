@@ -1,7 +1,6 @@
 """One call that turns a model's stacked experts to int8."""
 
 from contextlib import ExitStack
-from typing import TypeVar
 
 import torch
 from torch import nn
@@ -10,10 +9,8 @@ from bidroute.experts.int8 import int8_of
 from bidroute.experts.stacked import float_weights
 from bidroute.layers.int8 import Int8Weights, in_float, prepare
 
-Model = TypeVar("Model", bound=nn.Module)
 
-
-def quantize_experts(model: Model) -> Model:
+def quantize_experts[Model: nn.Module](model: Model) -> Model:
     """Store the weights of all stacked experts in `model` as int8, with a scale for each row.
 
     It takes `FeedForwardExperts`, converted layers and transformers' MoE models. It works in

@@ -40,7 +40,7 @@ class Call:
             raise ValueError(f"{self.argument} is no mask of shape [batch, length]")
         return real
 
-    def shortened(self) -> "Call":
+    def shortened(self) -> Call:
         """This call with a mask that is one shorter, and as few other arguments as must follow.
 
         Any that can keep their length, as a decoder's tokens can, only had the mask's by chance.
@@ -60,7 +60,7 @@ class Call:
             return self._with(cut)
         raise ValueError("The model takes only one length")
 
-    def _with(self, cut: dict[str, Tensor]) -> "Call":
+    def _with(self, cut: dict[str, Tensor]) -> Call:
         mask = {self.argument: self.arguments[self.argument][:, :-1].contiguous()}
         return replace(self, arguments=self.arguments | cut | mask)
 

@@ -31,7 +31,7 @@ class Twin(NamedTuple):
     hidden: int
 
     @classmethod
-    def of(cls, linears: Sequence[nn.Module]) -> "Twin":
+    def of(cls, linears: Sequence[nn.Module]) -> Twin:
         """Describe the up projections and the down projection, in this order."""
         projections = []
         for linear in linears:

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,7 @@ from bidroute.pricing.demand import Demand
 from bidroute.pricing.market import Market, priced_market
 from bidroute.routers import BiddingRouter
 
-Loss: TypeAlias = str | Callable[[Any, Any], Tensor]
+type Loss = str | Callable[[Any, Any], Tensor]
 
 _FIRST_BUDGET = 0.9
 # The share of the steps after which the straight-through gradient joins in.

@@ -49,7 +49,7 @@ class RoutingFile(NamedTuple):
         unfinished.replace(path)
 
     @classmethod
-    def read(cls, path: str) -> "RoutingFile":
+    def read(cls, path: str) -> RoutingFile:
         with safe_open(path, "pt") as file:
             notes = json.loads(file.metadata()["bidroute"])
             records.check_format(notes["format"])

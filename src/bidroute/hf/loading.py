@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import transformers
 from torch import Tensor, nn
@@ -21,7 +21,6 @@ from bidroute.hf.offloading import execution_device, offload
 from bidroute.hf.routing import add_routing
 from bidroute.layers import MixtureOfExperts, records
 
-T = TypeVar("T")
 _REPLACING = ConvertedLayer, MixtureOfExperts
 
 
@@ -61,7 +60,7 @@ def from_pretrained(
     return model.eval()  # type: ignore[no-any-return]
 
 
-def restore(loaded: T, name_or_path: str | Path, **options: Any) -> T:
+def restore[T](loaded: T, name_or_path: str | Path, **options: Any) -> T:
     """Add the routing that `save_pretrained` wrote to what a stock loader made of the same folder.
 
     It works in place and returns `loaded`. After an error the model is as it was.

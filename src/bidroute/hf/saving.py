@@ -40,7 +40,7 @@ def save_pretrained(
     given, folder = call.arguments["state_dict"], Path(call.arguments["save_directory"])
     if getattr(model, "_hf_peft_config_loaded", False) or folder.is_file():
         return save(model, *args, **kwargs)  # It saves only an adapter, or nothing.
-    if call.arguments.get("distributed_checkpoint"):
+    if call.arguments["distributed_checkpoint"]:
         raise ValueError(
             "transformers cannot load routed layers from a distributed checkpoint of its own. "
             "Leave distributed_checkpoint out, or use torch.distributed.checkpoint directly."
@@ -65,7 +65,7 @@ def save_pretrained(
 
     @functools.cache
     def finish() -> None:
-        if not getattr(model, "should_save_on_this_rank", bool)(call.arguments["is_main_process"]):
+        if not model.should_save_on_this_rank(call.arguments["is_main_process"]):
             return
         if _version(single) == before[0] and _version(index) != before[1]:
             single.unlink(missing_ok=True)  # An earlier save's, which loaders prefer to shards.

@@ -4,7 +4,7 @@ import inspect
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import bidroute
 from bidroute._utils import checks
@@ -21,14 +21,12 @@ from bidroute.judging import Comparison
 from bidroute.judging.bench import Trial
 from bidroute.pricing.dial import dial_of
 
-X = TypeVar("X")
-
 _MOST_SAMPLES = 6000
 _RECORDING_TIME = 0.1  # of the time limit
 _FEWEST_BATCHES = 3
 
 
-def speed_up(
+def speed_up[X](
     x: X,
     samples: Iterable[Any],
     max_loss: float = 0.01,

@@ -45,7 +45,7 @@ class Comparison:
     caption: str = ""
     choice: Row | None = None
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Draw quality against time, with a line for each route. It needs the extra `plot`."""
         from bidroute import plot
 

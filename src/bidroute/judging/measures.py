@@ -27,7 +27,7 @@ class Odds(NamedTuple):
     probabilities: Tensor
 
     @classmethod
-    def of(cls, logits: Tensor, classes: Tensor | None = None) -> "Odds":
+    def of(cls, logits: Tensor, classes: Tensor | None = None) -> Odds:
         every = logits.softmax(-1)
         if classes is None:
             classes = every.topk(min(_TOP, every.shape[-1])).indices

@@ -22,7 +22,7 @@ class Parameters(NamedTuple):
     up_scale: Tensor | None = None  # [E, U]
     down_scale: Tensor | None = None  # [E, O]
 
-    def to(self, dtype: torch.dtype) -> "Parameters":
+    def to(self, dtype: torch.dtype) -> Parameters:
         """The same experts in a floating-point `dtype`, with no scales."""
         up = dequantize(self.up, self.up_scale, dtype)
         down = dequantize(self.down, self.down_scale, dtype)
@@ -53,7 +53,7 @@ class Job(NamedTuple):
     activation: str
     max_winners: int | None = None  # a promise that no item won more
 
-    def dequantized(self) -> "Job":
+    def dequantized(self) -> Job:
         """The same job, with any int8 weights in the dtype of `x`."""
         if self.parameters.up_scale is None:
             return self

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting
 
-from bidroute._utils.passes import exporting, transformed, unobserved
+from bidroute._utils.passes import transformed, unobserved
 from bidroute._utils.precision import without_autocast
 from bidroute.kernels import dense, gpu, portable, reference
 from bidroute.kernels.choice import KERNELS, choose
@@ -51,7 +52,7 @@ def feed_forward(job: Job, kernel: str | None = None) -> Tensor:
     Under `torch.func` and forward-mode AD, and in an export, it runs in plain torch instead.
     """
     x, won, weights, parameters, activation, max_winners = job
-    if exporting():
+    if is_exporting():
         return portable.feed_forward(job)
     if transformed():
         return _differentiable(job)

@@ -1,7 +1,7 @@
 """Works out which of a layer's items are padding. Whatever isn't certain counts as real."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from bidroute.layers.padding import as_real
 
 # The padding that may be skipped: all of it, or that before or after a sample's real tokens.
-Side: TypeAlias = Literal["both", "left", "right"]
+type Side = Literal["both", "left", "right"]
 
 HIDDEN = -1e4  # An additive mask this low leaves a key no weight.
 

@@ -24,7 +24,7 @@ class Bill(NamedTuple):
     full: Tensor  # `dense` at those costs
 
     @classmethod
-    def counted(cls, experts: Tensor, router: Tensor, shared: Tensor, dense: Tensor) -> "Bill":
+    def counted(cls, experts: Tensor, router: Tensor, shared: Tensor, dense: Tensor) -> Bill:
         """The bill of a layer whose costs are its FLOPs."""
         return cls(experts, router, shared, dense, paid=experts, full=dense)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +12,6 @@ from torch.utils._pytree import tree_leaves
 from bidroute._utils.passes import recomputing
 from bidroute._utils.threads import PerThread
 
-R = TypeVar("R")
-
 
 class Carrier:
     """Holds a mask during a call, in that thread, and again while checkpoints rerun parts of it."""
@@ -22,7 +20,7 @@ class Carrier:
         self._open: PerThread[Tensor | None] = PerThread()
         self._replayed: list[Tensor | None] = []  # shared, since backward has threads of its own
 
-    def __reduce__(self) -> tuple[type["Carrier"], tuple[()]]:
+    def __reduce__(self) -> tuple[type[Carrier], tuple[()]]:
         return Carrier, ()
 
     @property
@@ -30,7 +28,7 @@ class Carrier:
         """The masks of the calls under way, the innermost last."""
         return self._open.values or (self._replayed if recomputing() else [])
 
-    def during(self, mask: Tensor | None, function: Callable[..., R], *args: Any) -> R:
+    def during[R](self, mask: Tensor | None, function: Callable[..., R], *args: Any) -> R:
         """Call `function` with `mask` as the last of `values`."""
         output = self._open.during(mask, function, *args)
         if _has_backward():

@@ -6,20 +6,18 @@ import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 
-from bidroute._utils.passes import exporting
 from bidroute._utils.precision import constant
 from bidroute._utils.probing import modules_in, probe
 from bidroute.experts import ExpertList, Experts
 from bidroute.layers.base import RoutedLayer, nested_layers
 from bidroute.layers.stopwatch import timed_costs
 from bidroute.layers.taps import Decision
-
-T = TypeVar("T")
 
 
 class Item(NamedTuple):
@@ -29,7 +27,7 @@ class Item(NamedTuple):
     dtype: torch.dtype = torch.float32
 
     @classmethod
-    def of(cls, batch: Tensor) -> "Item":
+    def of(cls, batch: Tensor) -> Item:
         return cls(
             tuple(batch.shape[1:]), torch.float32 if batch.is_floating_point() else batch.dtype
         )
@@ -109,9 +107,9 @@ class CostMeter:
         experts, item = self.inner, item or self.usual
         if not torch.compiler.is_compiling():
             return self._remembered("experts", experts, item, partial(_measure, experts))
-        fixed = not exporting() or all(isinstance(size, int) for size in item.shape)
+        fixed = not is_exporting() or all(isinstance(size, int) for size in item.shape)
         known = self._measured.get(("experts", item)) if fixed else None
-        if known is None and exporting():
+        if known is None and is_exporting():
             raise NotImplementedError(
                 f"An export cannot measure costs, here for items of shape {list(item.shape)}. Call "
                 "the model once before it, with items of that fixed shape, or pass costs."
@@ -142,7 +140,7 @@ class CostMeter:
         counts = self.counted(item).full if self.given is None else [0] * len(self.given)
         return [max(flops, math.prod(item.shape), 1) for flops in counts]
 
-    def _remembered(
+    def _remembered[T](
         self, name: str, part: nn.Module, item: Item, measure: Callable[[Tensor], T]
     ) -> T:
         structure = structure_of(part)

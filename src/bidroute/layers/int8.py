@@ -35,7 +35,7 @@ class Int8Weights(Added, Int8Stacks):
         cls.like(experts).replace_floats(experts, undo)
 
     @classmethod
-    def like(cls, experts: nn.Module) -> "Int8Weights":
+    def like(cls, experts: nn.Module) -> Int8Weights:
         """Room for the weights of `experts`."""
         int8, (up, down) = cls(), float_weights(experts)
         int8.make_room(up, down)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,6 @@ from bidroute.layers.alignment import Side, lined_up, marks_padding, real_tokens
 from bidroute.layers.base import BoundMask, RoutedLayer, routed_layers
 from bidroute.layers.carrier import Carrier
 from bidroute.layers.taps import Decision
-
-R = TypeVar("R")
 
 # The models of transformers whose MLPs get [length, batch, features].
 _LENGTH_FIRST = "fsmt", "xlnet"
@@ -70,7 +68,7 @@ def unbind_mask(model: nn.Module) -> nn.Module:
     return model
 
 
-def with_mask(
+def with_mask[R](
     layers: Iterable[RoutedLayer], mask: Tensor | None, function: Callable[..., R], *args: Any
 ) -> R:
     """Call `function(*args)` with `mask` as the mask of `layers`, whatever is bound to them.
@@ -200,7 +198,7 @@ class _Binding:
         self.settings = argument, batch_first, side
         self.carrier = Carrier()
 
-    def __call__(self, forward: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+    def __call__[R](self, forward: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
         argument, _, side = self.settings
         real = real_tokens(dict(zip(self.positional, args, strict=False)) | kwargs, argument, side)
         # With no padding, spare every layer the work. Only on a CPU is it free to look.

@@ -7,9 +7,9 @@ from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 
 from bidroute._utils.exporting import refuse_recording
-from bidroute._utils.passes import exporting
 from bidroute._utils.rebuilding import describe
 from bidroute._utils.wrapping import positional_names
 from bidroute.experts import ExpertList, Experts
@@ -263,7 +263,7 @@ class MixtureOfExperts(RoutedLayer):
             return_routing: Whether to also return the `Routing`, with the items flattened.
         """
         refuse_recording()
-        if exporting() and isinstance(self.meter.inner, ExpertList):
+        if is_exporting() and isinstance(self.meter.inner, ExpertList):
             raise NotImplementedError(_NO_EXPORT)
         if route_on is None:
             route_on = x if self.pool is None else self.pool(x)
@@ -282,7 +282,7 @@ class MixtureOfExperts(RoutedLayer):
         price = None if auction is None else self.taps.price(auction.price, features, shape)
         recorded = self.taps.recorded(features, shape, real, self.num_experts)
         route = partial(self._route, router, auction, Item.of(samples))
-        blanks = predictable and (asynchronous(x) or exporting())
+        blanks = predictable and (asynchronous(x) or is_exporting())
         unpadded = padding.blanking if blanks else padding.skipping
         routing, *logits = unpadded(
             route, None if _all_real(real) else real, features, price, recorded

@@ -112,7 +112,7 @@ class Added(Recorded):
     Records name their class, so renaming a subclass changes the format.
     """
 
-    kinds: ClassVar[dict[str, type["Added"]]] = {}
+    kinds: ClassVar[dict[str, type[Added]]] = {}
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

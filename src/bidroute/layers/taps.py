@@ -16,10 +16,11 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 from torch.utils._pytree import tree_map_only
 
 from bidroute._utils.exporting import exporting_in_python
-from bidroute._utils.passes import exporting, in_checkpoint, recomputing
+from bidroute._utils.passes import in_checkpoint, recomputing
 from bidroute._utils.reruns import Repeated
 from bidroute._utils.threads import PerTask
 from bidroute.routers import Routing
@@ -45,7 +46,7 @@ class SamplePrices(NamedTuple):
     prices: list[float]
     batch_first: bool | None  # the layout of items in two dimensions, if it is known
 
-    def of(self, rows: list[int], batch_size: int, batch_first: bool) -> "SamplePrices":
+    def of(self, rows: list[int], batch_size: int, batch_first: bool) -> SamplePrices:
         """The prices of some rows of a batch."""
         prices = self.for_items((batch_size,), torch.device("cpu"))[rows, 0]
         return SamplePrices(prices.tolist(), batch_first)
@@ -87,9 +88,9 @@ class Bookkeeper(Protocol):
 
 
 # What a thread or task has put in the place of a layer's stored price, and of its router.
-PRICES: PerTask["Taps", Price] = PerTask("bidroute.prices")
-ROUTERS: PerTask["Taps", nn.Module] = PerTask("bidroute.routers")
-_SCRIPTS: PerTask["Taps", Script] = PerTask("bidroute.scripts")
+PRICES: PerTask[Taps, Price] = PerTask("bidroute.prices")
+ROUTERS: PerTask[Taps, nn.Module] = PerTask("bidroute.routers")
+_SCRIPTS: PerTask[Taps, Script] = PerTask("bidroute.scripts")
 _LISTENING: PerTask[Listener, bool] = PerTask("bidroute.listening")
 
 
@@ -107,7 +108,7 @@ class Taps:
             self._key = torch.tensor(id(self), device="cpu")
         _BY_KEY[id(self)] = self
 
-    def __reduce__(self) -> tuple[type["Taps"], tuple[()]]:
+    def __reduce__(self) -> tuple[type[Taps], tuple[()]]:
         return Taps, ()
 
     @contextmanager
@@ -129,7 +130,7 @@ class Taps:
         self, x: Tensor, shape: Sequence[int], real: Tensor | None, size: int
     ) -> Tensor | None:
         """The outcomes [items, size] that this call must repeat. A negative one is left open."""
-        if not self.replays or exporting():
+        if not self.replays or is_exporting():
             return None
         if torch.compiler.is_compiling():
             return _recorded(self._key, x.detach(), shape, real, size)  # type: ignore[no-any-return]
@@ -141,14 +142,14 @@ class Taps:
         """The price for the items of `x`, which have this shape: a scalar, or [items, 1]."""
         if not torch.compiler.is_compiling() or exporting_in_python():
             return self._price(stored, shape, torch.is_grad_enabled())
-        if exporting():
+        if is_exporting():
             return stored
         return _price(self._key, stored, x.detach(), shape, torch.is_grad_enabled())  # type: ignore[no-any-return]
 
     def wanted(self, training: bool) -> bool:
         """Whether anyone would hear of a decision."""
         heard = len(self._listeners) > 0 or (training and self.account is not None)
-        return heard and not exporting()
+        return heard and not is_exporting()
 
     def report(
         self, decision: Decision, training: bool, through: Tensor, logits: Tensor | None = None

@@ -25,7 +25,7 @@ def runs(run: Callable[..., object], inputs: list[Tensor], sizes: dict[Place, in
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             run(*(t.clone() for t in resized))
-    except (RuntimeError, ValueError, IndexError, AssertionError):
+    except RuntimeError, ValueError, IndexError, AssertionError:
         return False
     return True
 

@@ -24,7 +24,7 @@ class Signature(NamedTuple):
         return json.dumps(self._asdict())
 
     @classmethod
-    def loads(cls, text: str) -> "Signature":
+    def loads(cls, text: str) -> Signature:
         return cls(**json.loads(text))
 
 

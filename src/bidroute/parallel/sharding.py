@@ -1,7 +1,6 @@
 """Spreads a model's experts over a mesh."""
 
 from functools import cache
-from typing import TypeVar
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -15,10 +14,8 @@ from bidroute.layers import MixtureOfExperts
 from bidroute.layers.base import nested_layers, routed_layers
 from bidroute.parallel.experts import Home, ShardedExperts
 
-Model = TypeVar("Model", bound=nn.Module)
 
-
-def shard_experts(model: Model, mesh: DeviceMesh) -> Model:
+def shard_experts[Model: nn.Module](model: Model, mesh: DeviceMesh) -> Model:
     """Give each rank an equal part of every layer's experts, in place, and return `model`.
 
     Each rank then runs its own items. An item goes once to each rank that holds any of its

@@ -40,7 +40,7 @@ def calibrate(
     *,
     forward: Forward = call,
     max_batches: int = 64,
-    process_group: "dist.ProcessGroup | None" = None,
+    process_group: dist.ProcessGroup | None = None,
 ) -> None:
     """Store the price of every budget in the model's `state_dict`, for `set_compute` and `budget`.
 

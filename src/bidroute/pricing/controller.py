@@ -73,7 +73,7 @@ class LagrangianComputeController:
         balance_weight: float | None = None,
         z_weight: float = 0.0,
         bias_lr: float = 1e-3,
-        process_group: "dist.ProcessGroup | None" = None,
+        process_group: dist.ProcessGroup | None = None,
     ) -> None:
         self._market = market = Market(model)
         self.target_compute = target_compute

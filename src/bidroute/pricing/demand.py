@@ -141,7 +141,7 @@ def demand_at(market: Market, price: float) -> Iterator[Demand]:
         yield demand
 
 
-def sum_over_ranks(counts: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
+def sum_over_ranks(counts: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     """Add up `counts` in place, if this process is one of several."""
     if dist.is_available() and dist.is_initialized():
         dist.all_reduce(counts, group=group)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 
 from bidroute._utils import checks
 from bidroute._utils.exporting import beforehand
-from bidroute._utils.passes import exporting
 from bidroute._utils.probing import modules_in
 from bidroute.layers import MixtureOfExperts
 from bidroute.layers.base import RoutedLayer, nested_layers, routed_layers
@@ -96,7 +96,7 @@ def budget(model: nn.Module, compute: float | Tensor) -> AbstractContextManager[
         tensor([2., 6.])
     """
     modules = modules_in(model) if isinstance(model, nn.Module) else []
-    if exporting():
+    if is_exporting():
         return _in_the_graph(model, compute)
     readings = _recent(modules)
     if readings is None:

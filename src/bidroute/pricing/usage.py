@@ -105,7 +105,7 @@ class LayerUsage(_Totals):
         found = [call.carriers for call in self._calls if call.carriers is not None]
         return _join(found) if found else None
 
-    def _spread(self, nested: "LayerUsage") -> Tensor | None:
+    def _spread(self, nested: LayerUsage) -> Tensor | None:
         """A nested layer's `item_flops`, by this layer's items, if it knows which those are."""
         origins, start = [], 0
         for call in self._calls:

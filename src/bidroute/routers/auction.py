@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting
 from torch.types import Device
 
 from bidroute._utils import checks
-from bidroute._utils.passes import exporting
 from bidroute._utils.precision import FullPrecisionBuffers
 from bidroute._utils.threads import PerThread
 from bidroute.routers.selection import boosted, highest, overruled
@@ -181,4 +181,4 @@ class Auction(FullPrecisionBuffers):
 
 def _count(won: Tensor) -> Tensor:
     """[items, 1], each item's winners. A sum in 16 bits is the quickest, but ONNX has none."""
-    return won.sum(-1, True, dtype=torch.int64 if exporting() else torch.int16)
+    return won.sum(-1, True, dtype=torch.int64 if is_exporting() else torch.int16)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 from torch.types import Device
 
 from bidroute._utils import checks
-from bidroute._utils.passes import exporting
 from bidroute._utils.precision import FullPrecisionBuffers, without_autocast
 from bidroute._utils.rebuilding import Rebuildable
 from bidroute._utils.threads import PerThread
@@ -117,7 +117,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.dtype != x.dtype or (bias is not None and bias.dtype != x.dtype):
         weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     with without_autocast(x):
-        if not exporting():
+        if not is_exporting():
             return F.linear(x, weight, bias)
         # ONNX Runtime's quantiser takes the products whose second factor is a constant.
         y = F.linear(weight, x.reshape(-1, x.shape[-1])).T.reshape(*x.shape[:-1], len(weight))

@@ -6,7 +6,7 @@ import inspect
 from array import array
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import numba
 from llvmlite import binding
@@ -18,8 +18,6 @@ from numba.extending import intrinsic, lower_builtin, register_jitable
 from bidroute.kernels.cpu import host, threads
 from bidroute.kernels.cpu.vectors import Address, count_up, pointer
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 CHECKED = bool(numba.config.BOUNDSCHECK)
 # Nothing here allocates or divides by zero, so Numba need not count references or check.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
@@ -29,17 +27,17 @@ _JOINED, _TAKEN, _FINISHED, _ARGUMENTS = 0, 8, 16, 24
 _linked: list[Callable[[], Any]] = []
 
 
-def compiled(function: Function) -> Function:
+def compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """Let a step call `function`."""
     return cast(Function, register_jitable(**_OPTIONS)(function))
 
 
-def inlined(function: Function) -> Function:
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """The same, with a copy in each caller, from which constant arguments prune the branches."""
     return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
 
 
-def linked(function: Function) -> Function:
+def linked[Function: Callable[..., Any]](function: Function) -> Function:
     """The same, for a long function that returns None. Numba would compile it into every caller."""
     symbol, arguments = f"bidroute_{function.__name__}", _argument_types(function)
 
@@ -130,7 +128,7 @@ def _cached(build: Any, function: Any, name: str, signature: Any) -> Any:
     function.__qualname__ = f"{name}_{_fingerprint()}"
     try:
         return build(signature, cache=True, **_OPTIONS)(function)
-    except (RuntimeError, OSError):  # There is nowhere to write the cache.
+    except RuntimeError, OSError:  # There is nowhere to write the cache.
         return build(signature, **_OPTIONS)(function)
 
 

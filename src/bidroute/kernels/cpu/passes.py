@@ -158,11 +158,11 @@ def _cut(edges: Sequence[int], room: int) -> list[tuple[int, int]]:
     return spans
 
 
-def _zeros(count: int) -> "array[int]":
+def _zeros(count: int) -> array[int]:
     return array("q", [0]) * count
 
 
-def _table(integers: "array[int]") -> Table:
+def _table(integers: array[int]) -> Table:
     return Table(*integers.buffer_info())
 
 

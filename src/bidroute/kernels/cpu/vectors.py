@@ -6,7 +6,7 @@ from Numba without the first argument.
 
 import operator
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 from llvmlite import ir
 from numba import types
@@ -19,11 +19,11 @@ from bidroute.kernels.cpu.host import FEATURES, LANES
 # Two registers, so that every chain of operations has another to overlap with.
 LENGTH = 2 * LANES
 
-Vector: TypeAlias = Any
+type Vector = Any
 # An integer in Python, and a true pointer to LLVM, whose optimiser drops some stores to integers.
-Address: TypeAlias = Annotated[int, "address"]
-Builder: TypeAlias = Any
-Value: TypeAlias = Any
+type Address = Annotated[int, "address"]
+type Builder = Any
+type Value = Any
 
 _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 _FLOAT = ir.FloatType()

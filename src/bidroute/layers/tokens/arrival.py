@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting
 from torch.utils._pytree import tree_map_only
 
 from bidroute._utils.exporting import exporting_in_python
-from bidroute._utils.passes import exporting, recomputing
+from bidroute._utils.passes import recomputing
 from bidroute._utils.threads import PerThread
 from bidroute.layers.alignment import on_side
 from bidroute.layers.tokens.blocks import Block
-from bidroute.layers.tokens.groups import Batch, at_hand, changed, surely
+from bidroute.layers.tokens.groups import Batch, at_hand, surely
 
 # The model's own loop lies between two blocks, so a `Batch` goes along with the output. It is found
 # by the output's memory too, which a checkpoint's second pass and FSDP's views share.
@@ -56,7 +57,7 @@ class Arrival:
                     "tokens were joined. Remove the hook or wrapper that copies it."
                 )
             if batch and batch.sent and batch.sent.version != given._version:
-                return changed(batch, sent=None)
+                return batch._replace(sent=None)
         if torch.compiler.is_compiling():
             return batch
         if batch is None:
@@ -90,27 +91,27 @@ class Arrival:
         """Every real token, each by itself."""
         if mask is None:
             return Batch.of(x)
-        if exporting() and _same_for_all_keys(mask):
-            return changed(Batch.of(x), mask=mask)
+        if is_exporting() and _same_for_all_keys(mask):
+            return Batch.of(x)._replace(mask=mask)
         padding, known = self.block.padding(mask, x), at_hand(x) and not fixed
         if padding is None or (known and not padding[1]):
             warn_of_full_run()
             return None
         real, plain = padding
         if known and real.all():
-            return changed(Batch.of(x), mask=mask)
+            return Batch.of(x)._replace(mask=mask)
         side = self.block.convention.unread
         read = None if side == "both" else ~real if side is None else ~real & on_side(real, side)
-        batch = changed(Batch.of(x, real, x.shape[1] if fixed else None), mask=mask)
+        batch = Batch.of(x, real, x.shape[1] if fixed else None)._replace(mask=mask)
         if known:
-            return changed(batch, read=read) if read is not None and read.any() else batch
+            return batch._replace(read=read) if read is not None and read.any() else batch
         if not fixed and not torch.compiler.is_compiling():
-            return changed(batch, read=read, plain=plain)
+            return batch._replace(read=read, plain=plain)
         torch._assert_async(plain, "Joined tokens take only a padding mask")
         if fixed and read is not None:
             torch._assert_async(~read.any(), "Fixed counts take no padding that the model reads")
             return batch
-        return changed(batch, read=read)
+        return batch._replace(read=read)
 
 
 def _same_for_all_keys(mask: Any) -> bool:

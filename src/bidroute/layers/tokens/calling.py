@@ -14,7 +14,7 @@ from bidroute.layers.masks import with_mask
 from bidroute.layers.taps import PRICES, SamplePrices
 from bidroute.layers.tokens.blocks import Block
 from bidroute.layers.tokens.costs import BlockMeter
-from bidroute.layers.tokens.groups import Batch, Group, at_hand, changed, surely
+from bidroute.layers.tokens.groups import Batch, Group, at_hand, surely
 from bidroute.layers.tokens.packing import run_packed, trace_packed
 from bidroute.layers.tokens.rounds import Outcome
 
@@ -87,7 +87,7 @@ class Caller:
             padding = looking.gather(x)
         places = torch.cat([looking.places, group.places], 1)
         sizes = torch.cat([looking.sizes, group.sizes], 1)
-        ran, width = changed(group, places=places, sizes=sizes, counts=None), looking.sizes.shape[1]
+        ran, width = group._replace(places=places, sizes=sizes, counts=None), looking.sizes.shape[1]
         tokens = torch.cat([padding, kept], 1)
         y, like = self._call(ran, tokens, F.pad(group.sizes, (width, 0)), call)
         onlookers = looking, y.narrow(1, 0, width)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,6 @@ from bidroute.layers.masks import with_mask
 from bidroute.layers.taps import Decision
 from bidroute.layers.tokens.blocks import NAME, Block
 
-Tokens = TypeVar("Tokens", float, Tensor)
-
 
 class BlockCosts(NamedTuple):
     """FLOPs for one token."""
@@ -24,11 +22,11 @@ class BlockCosts(NamedTuple):
     each_key: float
     nested: float  # of the routed layers in the block, in full
 
-    def own(self, tokens: Tokens) -> Tokens:
+    def own[Tokens: (float, Tensor)](self, tokens: Tokens) -> Tokens:
         """In a sequence of so many `tokens`, less the routed layers, which bill themselves."""
         return self.alone + self.each_key * tokens
 
-    def full(self, tokens: Tokens) -> Tokens:
+    def full[Tokens: (float, Tensor)](self, tokens: Tokens) -> Tokens:
         """With the routed layers."""
         return self.own(tokens) + self.nested
 

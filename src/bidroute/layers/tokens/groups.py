@@ -1,7 +1,7 @@
 """Which tokens of a batch are left, in groups of samples of about one length."""
 
 from collections import OrderedDict
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,16 +11,6 @@ from torch import Tensor
 _CALL_TOKENS = 128
 # Filler that a block doesn't run on is only copied, which is about this many times as quick.
 _COPYING = 12
-
-
-Record = TypeVar("Record", bound=NamedTuple)
-
-
-def changed(record: Record, **fields: Any) -> Record:
-    """`record._replace`, whose result torch 2.11's compiler loses at a graph break."""
-    kind: Any = type(record)
-    copy: Record = kind(*[fields.get(name, getattr(record, name)) for name in kind._fields])
-    return copy
 
 
 def at_hand(tensor: Tensor) -> bool:
@@ -75,11 +65,11 @@ class Group(NamedTuple):
         """Whether a sample may have no more tokens than this."""
         return self.counts is None or min(self.counts) <= tokens
 
-    def onlookers(self, read: Tensor, width: int | None) -> "Group":
+    def onlookers(self, read: Tensor, width: int | None) -> Group:
         """The padding of its samples that is `read` [B, L], as a group of its own."""
         own = torch.arange(read.shape[1], device=read.device).expand_as(self.owners)
         sizes = torch.ones_like(own, dtype=torch.float32)
-        everyone = changed(self, places=own, sizes=sizes, owners=own)
+        everyone = self._replace(places=own, sizes=sizes, owners=own)
         return everyone.keeping(read[self.samples], None, width)[0]
 
     def gather(self, x: Tensor) -> Tensor:
@@ -89,7 +79,7 @@ class Group(NamedTuple):
 
     def keeping(
         self, keep: Tensor, carriers: Tensor | None = None, width: Any = None
-    ) -> tuple["Group", Tensor]:
+    ) -> tuple[Group, Tensor]:
         """Return the group of the tokens to `keep` [b, n], and where in it each token goes.
 
         `carriers` [b, n] says which token carries each from now on. Without, the rest are padding.
@@ -116,7 +106,7 @@ class Group(NamedTuple):
         sizes = moved(self.sizes if joined else self.sizes * keep)
         return Group(self.samples, places, sizes, owners, counts, self.batch_size, joined), slots
 
-    def split(self, packed: bool) -> list[tuple["Group", Tensor | None]]:
+    def split(self, packed: bool) -> list[tuple[Group, Tensor | None]]:
         """Parts that waste less on filler than their extra calls cost, each with its rows."""
         if self.counts is None or len(self.counts) == 1 or not at_hand(self.sizes):
             return [(self, None)]
@@ -152,7 +142,7 @@ class Batch(NamedTuple):
     sent: Sent | None = None  # only in an export
 
     @classmethod
-    def of(cls, x: Tensor, real: Tensor | None = None, width: int | None = None) -> "Batch":
+    def of(cls, x: Tensor, real: Tensor | None = None, width: int | None = None) -> Batch:
         """Every real token of `x` [B, L, D], each by itself, in one group."""
         samples, length = x.shape[:2]
         own = torch.arange(length, device=x.device).expand(samples, length)
@@ -164,7 +154,7 @@ class Batch(NamedTuple):
             group, _ = group.keeping(real, None, width)
         return cls([group], real)
 
-    def read_back(self, group: Group) -> tuple["Batch", Group] | None:
+    def read_back(self, group: Group) -> tuple[Batch, Group] | None:
         """This and its one `group`, cut to size, in one wait. None if the mask isn't plain."""
         batch, totals = self, group.totals
         if self.plain is None:
@@ -174,9 +164,9 @@ class Batch(NamedTuple):
             *counts, plain, most = torch.cat([totals, self.plain[None], read[None]]).tolist()
             if not plain:
                 return None
-            batch = changed(self, plain=None, most_read=most, read=self.read if most else None)
+            batch = self._replace(plain=None, most_read=most, read=self.read if most else None)
         places, sizes = (t[:, : max(*counts, 1)] for t in (group.places, group.sizes))
-        return batch, changed(group, places=places, sizes=sizes, counts=counts)
+        return batch, group._replace(places=places, sizes=sizes, counts=counts)
 
     def spread(self, values: list[Tensor], padding: float = 0) -> Tensor:
         """From each group's `values` [b, n, ...] to [B, L, ...]: a token gets its carrier's."""

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_exporting
 
-from bidroute._utils.passes import exporting
 from bidroute.layers.tokens.groups import Group, at_hand
 from bidroute.routers import TokenBidder
 
@@ -69,7 +69,7 @@ class Round:
         sensitivity_power, size_power, restoring, _ = self.rules.powers.float().unbind()
         weights = self.sensitivities.pow(sensitivity_power) * sizes.pow(size_power)
         weights = weights * (group.sizes > 0) if group.ragged else weights
-        leaders = keep if exporting() and width is None else None
+        leaders = keep if is_exporting() and width is None else None
         return kept, join(x, weights, slots, kept.sizes.shape[1], restoring, leaders)
 
     @property
@@ -140,7 +140,7 @@ def join(
 
 def _added(totals: Tensor, index: Tensor, rows: Tensor) -> Tensor:
     """`totals`, with each of the `rows` added to the one at its `index`."""
-    if not exporting():
+    if not is_exporting():
         return totals.index_add_(0, index, rows)
     # `index_add` would become ScatterND, whose threads race in ONNX Runtime if an index repeats.
     return totals.scatter_add(0, index.unsqueeze(1).expand_as(rows), rows)

@@ -18,7 +18,7 @@ from bidroute.layers.tokens.arrival import Arrival, send, warn_of_full_run
 from bidroute.layers.tokens.blocks import NAME, Block, Convention
 from bidroute.layers.tokens.calling import Caller, output_of
 from bidroute.layers.tokens.costs import BlockMeter, bill, spending
-from bidroute.layers.tokens.groups import Batch, Group, Sent, changed, surely
+from bidroute.layers.tokens.groups import Batch, Group, Sent, surely
 from bidroute.layers.tokens.joining import Rules
 from bidroute.layers.tokens.rounds import Outcome, hold, hold_fixed
 from bidroute.routers import Auction, Routing, TokenBidder
@@ -140,7 +140,7 @@ class TokenAuction(RoutedLayer, Added):
 
         batch, outcomes = held
         runs = self.caller(batch, outcomes, x, named, self.powers[3], self.fixed is not None)
-        batch, like = changed(batch, groups=[run.group for run in runs]), runs[0].like
+        batch, like = batch._replace(groups=[run.group for run in runs]), runs[0].like
         y = output_of(batch, runs)
         if watched:
             decision = self._decision(batch, outcomes, [run.ran for run in runs])
@@ -149,7 +149,7 @@ class TokenAuction(RoutedLayer, Added):
         if self.index + 1 < self.depth:
             y = out[0] if isinstance(out, tuple) else out
             if exporting_in_python():
-                batch = changed(batch, sent=Sent(y._version, runs[0].y, runs[0].onlookers))
+                batch = batch._replace(sent=Sent(y._version, runs[0].y, runs[0].onlookers))
             send(batch, y)
         return out
 
@@ -184,7 +184,7 @@ class TokenAuction(RoutedLayer, Added):
             return None
         batch, group = known
         return batch, [
-            changed(outcomes[0], group=group, x=outcomes[0].x[:, : group.sizes.shape[1]])
+            outcomes[0]._replace(group=group, x=outcomes[0].x[:, : group.sizes.shape[1]])
         ]
 
     def _decision(self, batch: Batch, outcomes: list[Outcome], ran: list[Group]) -> Decision:

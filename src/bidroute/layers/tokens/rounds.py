@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bidroute._utils.passes import unobserved
 from bidroute.kernels import cpu
-from bidroute.layers.tokens.groups import Group, at_hand, changed
+from bidroute.layers.tokens.groups import Group, at_hand
 from bidroute.layers.tokens.joining import BIDDERS, Round, Rules
 from bidroute.routers import Auction
 from bidroute.routers.auction import Terms
@@ -55,7 +55,7 @@ def hold(
         joined = this.join(auction(bids, Terms(price, None)))
         if joined is None:
             break
-        outcome = changed(outcome, group=joined[0], x=joined[1])
+        outcome = outcome._replace(group=joined[0], x=joined[1])
     return outcome
 
 
@@ -83,7 +83,7 @@ def hold_fixed(rules: Rules, kept: float, group: Group, x: Tensor, watched: bool
         ranks = bids.argsort(stable=True).argsort()
         joined = this.join(ranks >= losers[:, None], width - most)
         assert joined is not None
-        outcome = changed(outcome, group=joined[0], x=joined[1])
+        outcome = outcome._replace(group=joined[0], x=joined[1])
     return outcome
 
 
