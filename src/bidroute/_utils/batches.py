@@ -9,8 +9,9 @@ from itertools import islice, pairwise
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, IterableDataset
+
+from bidroute._torch import tree_map_only
 
 type Forward = Callable[[nn.Module, Any], Any]
 

@@ -1,33 +1,29 @@
 """Which dtype things have under autocast and after `model.half()`."""
 
 import functools
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Self, override
+from typing import Any, override
 
 import torch
-from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
+from torch import Tensor
+
+from bidroute._torch import Module, without_dispatch_modes
 
 
-class FullPrecisionBuffers(nn.Module):
+class FullPrecisionBuffers(Module):
     """A module whose own buffers follow it to a device, but stay float32."""
 
     @override
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = dict(self.named_buffers(recurse=False))
-        super()._apply(fn, recurse)
+    def _after_moving(self, before: dict[str, Tensor]) -> None:
         for name, after in self.named_buffers(recurse=False):
             if after.dtype != before[name].dtype:
                 setattr(self, name, before[name].to(after.device))
-        return self
 
     @override
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _before_loading(self, state: dict[str, Any], prefix: str) -> None:
         for name, buffer in self.named_buffers(recurse=False):
             if isinstance(saved := state.get(prefix + name), Tensor):
                 state[prefix + name] = saved.to(buffer.dtype)  # for assign=True
-        super()._load_from_state_dict(state, prefix, *rest)
 
 
 def autocasts(x: Tensor) -> bool:
@@ -57,5 +53,5 @@ def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device
 @functools.lru_cache(4096)
 def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     # A selective checkpoint must see the same operators whether or not the cache has this.
-    with torch.inference_mode(False), _disable_current_modes():
+    with torch.inference_mode(False), without_dispatch_modes():
         return torch.tensor(values, dtype=dtype, device=device)

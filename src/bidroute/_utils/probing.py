@@ -2,7 +2,6 @@
 
 import contextvars
 import copy
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -12,7 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
+
+from bidroute._torch import (
+    GROUPED_PRODUCT,
+    INT8_PRODUCT,
+    children_of,
+    compiler_loaded,
+    without_dispatch_modes,
+)
 
 
 @contextmanager
@@ -50,16 +56,15 @@ def copy_sharing(model: nn.Module, instead: Mapping[Tensor, Tensor] | None = Non
 
 def uncompiled() -> AbstractContextManager[object]:
     """Run compiled models eagerly. Importing the compiler is slow, so only if it is loaded."""
-    loaded = "torch._dynamo" in sys.modules
-    return torch.compiler.set_stance("force_eager") if loaded else nullcontext()
+    return torch.compiler.set_stance("force_eager") if compiler_loaded() else nullcontext()
 
 
 def modules_in(model: nn.Module) -> list[nn.Module]:
     """`model.modules()` in any order and with repeats. It builds no names, so it is quick."""
     found = [model]
     for module in found:
-        if module._modules:
-            found += [child for child in module._modules.values() if child is not None]
+        if children := children_of(module):
+            found += [child for child in children.values() if child is not None]
     return found
 
 
@@ -68,7 +73,7 @@ def traceless(module: nn.Module, device: torch.device) -> Iterator[None]:
     """Hide passes through `module` from batch-norm statistics, random state and dispatch modes."""
     devices = [] if device.type in ("cpu", "meta") else [device]
     with (
-        _disable_current_modes(),
+        without_dispatch_modes(),
         evaluating(module.modules()),
         torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"),
     ):
@@ -126,20 +131,20 @@ def count_flops(run: Callable[[], object]) -> int:
 def _counter() -> Any:
     from torch.utils.flop_counter import FlopCounterMode  # It imports Triton, which is slow.
 
-    # The counter has formulas for the GPU's attention kernels only.
     formulas: dict[Any, Callable[..., int]] = {
-        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops,
-        torch.ops.aten._int_mm: _quantized_flops,
+        INT8_PRODUCT: _quantized_flops,
+        torch.ops.quantized.linear_dynamic: _quantized_flops,
+        GROUPED_PRODUCT: _grouped_flops,
     }
-    if hasattr(torch.ops.quantized, "linear_dynamic"):
-        formulas[torch.ops.quantized.linear_dynamic] = _quantized_flops
+    if hasattr(torch.ops.transformers, "grouped_mm_fallback"):  # once its MoE models are imported
+        formulas[torch.ops.transformers.grouped_mm_fallback] = _grouped_flops
     return FlopCounterMode(display=False, custom_mapping=formulas)
 
 
-def _attention_flops(
-    query: torch.Size, key: torch.Size, value: torch.Size, *_: Any, **__: Any
-) -> int:
-    return 2 * query[:-1].numel() * key[-2] * (query[-1] + value[-1])
+def _grouped_flops(left: torch.Size, right: torch.Size, *_: Any, **__: Any) -> int:
+    """The groups divide an operand that is a matrix among them. Two stacks are a plain batch."""
+    batch = left[0] if len(left) == len(right) == 3 else 1
+    return 2 * batch * left[-2] * left[-1] * right[-1]
 
 
 def _quantized_flops(x: torch.Size, *_: Any, out_shape: torch.Size, **__: Any) -> int:

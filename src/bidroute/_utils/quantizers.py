@@ -1,10 +1,13 @@
-"""Reads what torch's and torchao's quantisers leave in a model, without importing either."""
+"""Reads what torch's and torchao's quantisers leave in a model, without importing torchao."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.ao.nn import quantized
+
+from bidroute import _torch
 
 _PER_TENSOR = torch.per_tensor_affine, torch.per_tensor_symmetric
 
@@ -12,13 +15,13 @@ _PER_TENSOR = torch.per_tensor_affine, torch.per_tensor_symmetric
 def parameters_of(module: Any) -> Mapping[str, Tensor | None]:
     """A module's own parameters, also those that torch's quantiser has packed."""
     if not _packed(module):
-        return module._parameters  # type: ignore[no-any-return]
+        return _torch.parameters_of(module)
     return {"weight": module.weight(), "bias": module.bias() if hasattr(module, "bias") else None}
 
 
 def changed(module: nn.Module) -> bool:
     """Whether any quantiser has been at this layer."""
-    weight = module._parameters.get("weight")
+    weight = _torch.parameters_of(module).get("weight")
     if weight is None:
         return _packed(module)
     return made(weight) or not (weight.is_floating_point() or weight.is_complex())
@@ -47,4 +50,4 @@ def read(weight: Any) -> tuple[Tensor, float]:
 
 
 def _packed(module: nn.Module) -> bool:
-    return "_packed_params" in module._modules and callable(getattr(module, "weight", None))
+    return isinstance(module, quantized.Linear | quantized.Embedding)

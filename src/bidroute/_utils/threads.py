@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from bidroute._torch import allowing_side_effects
+
 
 class PerThread[V](threading.local):
     """Values that one module leaves for another, within a pass. A copy starts empty."""
@@ -23,9 +25,7 @@ class PerThread[V](threading.local):
         """Call `function` with `value` as the last of `values`."""
         if not torch.compiler.is_compiling():
             return self._during(value, function, *args)
-        # A compiled checkpoint refuses side effects, even one that is undone before it ends.
-        allowing = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
-        return allowing(self._during, value, function, *args)
+        return allowing_side_effects(self._during, value, function, *args)
 
     def _during[R](self, value: V, function: Callable[..., R], *args: Any) -> R:
         self.values.append(value)

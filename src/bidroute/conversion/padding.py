@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from bidroute._torch import tree_leaves
 from bidroute.conversion.discovery import error
 from bidroute.conversion.repadding import Call, intercept, pad, supply_masks
 from bidroute.fitting.losses import main_tensor

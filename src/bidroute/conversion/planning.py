@@ -6,8 +6,8 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from bidroute._torch import tree_leaves, tree_map_only
 from bidroute._utils.batches import Batches, Forward
 from bidroute._utils.clock import now
 from bidroute.conversion.discovery import mismatch

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
+from bidroute._torch import children_of, has_hooks
 from bidroute._utils.precision import without_autocast
 from bidroute.conversion.discovery import Site, activation_between, affine, mismatch
 
@@ -30,7 +31,7 @@ def vet(
     children = (
         child
         for parent in model.modules()
-        for child in parent._modules.values()
+        for child in children_of(parent).values()
         if child is not None
     )
     uses = Counter(p for child in children for p in child.parameters(recurse=False))
@@ -58,7 +59,7 @@ def _unlike_linear(model: nn.Module, site: Site, uses: Counter[nn.Parameter]) ->
             return f"{name} has parameters besides its weight and bias; merge them first"
         if any(uses[p] > 1 for p in module.parameters()):
             return f"{name} shares its weights with another layer"
-        if module._forward_hooks or module._forward_pre_hooks:
+        if has_hooks(module, before=True) or has_hooks(module, before=False):
             return f"{name} has a hook, which would no longer run; remove it first"
         if type(module).forward is not nn.Linear.forward and not _is_affine(module):
             return f"{name} computes more than a linear layer"

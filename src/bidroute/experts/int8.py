@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from bidroute._torch import children_of
 from bidroute.kernels import Parameters
 
 # What experts call the child that holds them.
@@ -61,5 +62,5 @@ class Int8Stacks(nn.Module):
 
 def int8_of(experts: nn.Module) -> Int8Stacks | None:
     """The int8 weights of `experts`, if they have been quantised."""
-    child = experts._modules.get(NAME)
+    child = children_of(experts).get(NAME)
     return child if isinstance(child, Int8Stacks) else None

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from bidroute._torch import tree_leaves
 from bidroute.layers.masks import real_positions
 
 DISTANCES = ("auto", "kl", "mse")

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from bidroute._torch import unwrapped_name
 from bidroute.routers import Auction, Router
 
 # PEFT saves a module that it has copied, with its buffers.
@@ -29,5 +30,5 @@ def with_prices(
         for key, buffer in module.named_buffers(recurse=False)
     }
     state = model.state_dict() if state_dict is None else state_dict
-    names = (key.replace("_fsdp_wrapped_module.", "") for key in steered)
+    names = map(unwrapped_name, steered)
     return select(model, state_dict, *args, **kwargs) | {k: state[k] for k in names if k in state}

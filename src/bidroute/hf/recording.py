@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from transformers import LogitsProcessorList
 
+from bidroute._torch import tree_map_only
 from bidroute._utils.wrapping import by_name, wrap_forward
 
 Batch = dict[str, Any]

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from bidroute._torch import assert_on_device
+
 UNREPEATABLE = (
     "This model's router doesn't choose its experts by one topk over just those, so "
     "bidroute.replay cannot make it repeat them. Train it without replay."
@@ -27,7 +29,7 @@ def winners(index: Tensor, won: Tensor, recorded: Tensor) -> Tensor:
     left_open = recorded[:, :1] < 0
     followed = (pairs.any(-1) | left_open).all()
     if torch.compiler.is_compiling():
-        torch._assert_async(followed, UNREPEATABLE)
+        assert_on_device(followed, UNREPEATABLE)
     elif not followed:
         raise ValueError(UNREPEATABLE)
     return won.where(left_open, (pairs & (recorded % 2 == 1)[:, None, :]).any(-1))

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import json
-import re
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from bidroute._torch import unwrapped_name
 from bidroute._utils.progress import say
 from bidroute.conversion.restoring import dial_holds
 from bidroute.conversion.stock import in_stock_form, prefixed, under
@@ -27,8 +27,6 @@ from bidroute.supermask.masking import baked_weight, mask_of
 from bidroute.supermask.weights import weights_of
 
 NOTICE = "load this model with bidroute.hf.from_pretrained"
-# torch's wrappers are in the names of modules, and not in those of a state_dict.
-_WRAPPERS = re.compile(r"\._(fsdp|checkpoint)_wrapped_module")
 
 
 def save_pretrained(
@@ -104,7 +102,7 @@ def _divide(
         return {key: _value(model, prefix + key, stock.pop(prefix + key)) for key in keys}
 
     for name, module in model.named_modules(remove_duplicate=False):
-        name = _WRAPPERS.sub("", f".{name}")[1:]
+        name = unwrapped_name(name)
         if name.startswith(tuple(done)):
             continue
         for weight in filter(mask_of, weights_of(module, name)):
@@ -129,7 +127,7 @@ def _divide(
 def _sharded_experts(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The whole of each stack that is spread over ranks. transformers cannot write their parts."""
     modules = model.named_modules(remove_duplicate=False)
-    stacks = {_WRAPPERS.sub("", f".{n}")[1:] for n, m in modules if isinstance(m, Experts)}
+    stacks = {unwrapped_name(n) for n, m in modules if isinstance(m, Experts)}
     return {
         key: tensor.full_tensor().cpu()
         for key, tensor in state.items()

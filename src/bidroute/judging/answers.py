@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_leaves_with_path
 
+from bidroute._torch import keystr, tree_leaves_with_path
 from bidroute._utils.batches import Forward
 from bidroute._utils.wrapping import by_name
 from bidroute.fitting.losses import field, main_tensor

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_exporting
 
-from bidroute._utils.passes import transformed, unobserved
+from bidroute._torch import transformed
+from bidroute._utils.passes import unobserved
 from bidroute._utils.precision import without_autocast
 from bidroute.kernels import dense, gpu, portable, reference
 from bidroute.kernels.choice import KERNELS, choose

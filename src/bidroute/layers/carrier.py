@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Variable
-from torch.utils._pytree import tree_leaves
+from torch.autograd.graph import queue_callback
 
+from bidroute._torch import tree_leaves
 from bidroute._utils.passes import recomputing
 from bidroute._utils.threads import PerThread
 
@@ -45,7 +45,7 @@ class Carrier:
 
     def _replay(self, mask: Tensor | None, _: Tensor) -> None:
         self._replayed = [mask]
-        Variable._execution_engine.queue_callback(self._replayed.clear)
+        queue_callback(self._replayed.clear)
 
 
 def _has_backward() -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_exporting
 
+from bidroute._torch import parameters_of
 from bidroute._utils.precision import constant
 from bidroute._utils.probing import modules_in, probe
 from bidroute.experts import ExpertList, Experts
@@ -155,8 +156,7 @@ class CostMeter:
 def structure_of(part: nn.Module) -> list[object]:
     """What changes when a module in `part` is replaced or resized, or a routed one is timed."""
     modules = modules_in(part)
-    owners = [m._parameters.values() for m in modules if m._parameters]
-    shapes = [p.shape for each in owners for p in each if p is not None]
+    shapes = [p.shape for own in map(parameters_of, modules) for p in own.values() if p is not None]
     meters = [getattr(m, "meter", None) for m in modules if isinstance(m, RoutedLayer)]
     return [*modules, *shapes, *[meter.timed for meter in meters if isinstance(meter, CostMeter)]]
 

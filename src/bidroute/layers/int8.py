@@ -63,7 +63,7 @@ def in_float(module: nn.Module) -> bool:
 def prepare(model: nn.Module, experts: nn.Module, undo: ExitStack) -> None:
     """Get the `experts` of `model` ready to run on int8 weights, or raise if they can't."""
     for name in weight_names(experts):
-        weight = experts._parameters.get(name)
+        weight = dict(experts.named_parameters(recurse=False)).get(name)
         if type(weight) is not nn.Parameter or weight.is_meta or not weight.is_floating_point():
             raise ValueError(
                 f"int8 experts are made from plain float weights, and {name} of "

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_exporting
 
+from bidroute._torch import children_of, has_hooks
 from bidroute._utils.exporting import refuse_recording
 from bidroute._utils.rebuilding import describe
 from bidroute._utils.wrapping import positional_names
@@ -131,7 +132,7 @@ class MixtureOfExperts(RoutedLayer):
             if inner is not self.meter.inner:  # else it is a wrapper, such as PEFT's
                 self.meter.given = self.meter.timed = None
             self.meter.experts = value
-        elif name == "router":
+        elif name == "router" and isinstance(value, nn.Module):
             router = _unwrapped(value)
             self._check_count("The router was built for", getattr(router, "num_experts", None))
             if (auction := _auction_of(router)) is not None:
@@ -278,7 +279,7 @@ class MixtureOfExperts(RoutedLayer):
         if not torch.compiler.is_compiling():
             router = ROUTERS.get(self.taps) or router
         # Any other router may mix its items, and a hook may change who won.
-        predictable = isinstance(router, Router) and not router._forward_hooks
+        predictable = isinstance(router, Router) and not has_hooks(router, before=False)
         price = None if auction is None else self.taps.price(auction.price, features, shape)
         recorded = self.taps.recorded(features, shape, real, self.num_experts)
         route = partial(self._route, router, auction, Item.of(samples))
@@ -358,7 +359,7 @@ class MixtureOfExperts(RoutedLayer):
 
 def _unwrapped(router: Any) -> nn.Module:
     """PEFT wraps a module whose weight it adapts, and copies one that it trains in full."""
-    parts = getattr(router, "_modules", {})
+    parts = children_of(router)
     if "modules_to_save" in parts:
         names = [] if router.disable_adapters else router.active_adapters
         copies = (router.modules_to_save[name] for name in names if name in router.modules_to_save)

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+
+from bidroute._torch import tree_map
 
 
 def real_items(mask: Tensor, shape: torch.Size) -> Tensor:

@@ -91,19 +91,16 @@ class Recorded(FullPrecisionBuffers):
         record = {**record, "kind": kind_of(self), "format": FORMAT}
         return _encode(record, len(self.get_buffer(KEY)))
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + KEY] = self.encode(self.record()).to(self.device)
+    def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
+        state[prefix + KEY] = self.encode(self.record()).to(self.device)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _before_loading(self, state: dict[str, Any], prefix: str) -> None:
         self.upgrade(state, prefix)
         if (saved := state.get(prefix + KEY)) is not None:
             if not saved.is_meta:
                 self.load_record(read(saved))
             state[prefix + KEY] = torch.zeros_like(self.get_buffer(KEY), device=saved.device)
-        super()._load_from_state_dict(state, prefix, *rest)
+        super()._before_loading(state, prefix)
 
 
 class Added(Recorded):

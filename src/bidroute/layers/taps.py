@@ -17,10 +17,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_exporting
-from torch.utils._pytree import tree_map_only
 
+from bidroute._torch import in_checkpoint, tree_map_only
 from bidroute._utils.exporting import exporting_in_python
-from bidroute._utils.passes import in_checkpoint, recomputing
+from bidroute._utils.passes import recomputing
 from bidroute._utils.reruns import Repeated
 from bidroute._utils.threads import PerTask
 from bidroute.routers import Routing

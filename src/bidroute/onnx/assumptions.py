@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bidroute._torch import assumptions_beside, symbol_of
 from bidroute.onnx.shapes import Place, runs
 
 # torch assumes of most sizes that they aren't 0 or 1, only to tell which dimensions broadcast.
@@ -26,16 +27,15 @@ def assumed_sizes(
     names = program.graph_signature.user_inputs
     traced = [node.meta["val"] for node in program.graph.nodes if node.name in names]
     places: dict[Any, list[Place]] = defaultdict(list)
-    example, facts = {}, None
+    example, free = {}, None
     for index, tensor in enumerate(traced):
         for dim, size in enumerate(tensor.shape):
-            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
-                places[size.node.expr].append((index, dim))
-                example[size.node.expr], facts = inputs[index].shape[dim], size.node.shape_env
-    if facts is None:
+            if (symbol := symbol_of(size)) is not None:
+                places[symbol].append((index, dim))
+                example[symbol], free = inputs[index].shape[dim], size
+    if free is None:
         return set()
-    noted = [*facts.guards, *facts.deferred_runtime_asserts.get(None, [])]
-    rules = [facts.replace(each.expr) for each in noted]
+    rules = assumptions_beside(free)
     rules = [r for r in rules if r.free_symbols <= example.keys() and not _on_broadcasting(r)]
 
     def limited(symbol: Any) -> list[Place]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bidroute._torch import assume
 from bidroute._utils.batches import Forward, call
 from bidroute._utils.probing import evaluating, uncompiled
 from bidroute.layers.tokens import TokenAuction
@@ -128,7 +129,7 @@ class _Graph(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         for (index, dim), size in self.greatest.items():
             if size < math.inf:
-                torch._check(inputs[index].shape[dim] <= size)
+                assume(inputs[index].shape[dim] <= size)
         return tuple(tensors(self.run(*inputs), "output").values())
 
 

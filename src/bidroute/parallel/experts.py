@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from bidroute import kernels
+from bidroute._torch import running_ddp
 from bidroute.experts import FeedForwardExperts
 from bidroute.parallel.dispatch import dispatch
 
@@ -65,7 +65,7 @@ class ShardedExperts(FeedForwardExperts):
 
     def _check_data_parallel(self, mesh: DeviceMesh) -> None:
         """DDP leaves the experts alone, so copies of them outside `mesh` would drift apart."""
-        wrapper = DistributedDataParallel._get_active_ddp_module()
+        wrapper = running_ddp()
         if wrapper is None or isinstance(self, FSDPModule):
             return
         if not wrapper.parameters_to_ignore:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from bidroute._torch import version_of
 from bidroute._utils import checks
 from bidroute.pricing.demand import Demand, sum_over_ranks
 from bidroute.pricing.ledger import FORGOTTEN, NO_PENALTY, Ledger
@@ -248,7 +249,7 @@ class LagrangianComputeController:
         self._penalties += 1
         layers = self._market.layers.values()
         trained = (p for layer in layers for p in layer.parameters() if p.requires_grad)
-        self._versions.add(next((p._version for p in trained), 0))
+        self._versions.add(next((version_of(p) for p in trained), 0))
         if len(self._versions) > 3 or self._penalties > FORGOTTEN:
             self._versions.clear()
             self._ledger.warn(_NO_STEP)

@@ -22,7 +22,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bidroute._utils.passes import in_checkpoint
+from bidroute._torch import in_checkpoint
 from bidroute.layers import Decision, RoutedLayer
 from bidroute.pricing.demand import Demand
 from bidroute.pricing.market import Market

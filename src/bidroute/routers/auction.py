@@ -173,9 +173,10 @@ class Auction(FullPrecisionBuffers):
             won = won.scatter(-1, best, short | won.gather(-1, best))
         return won
 
-    def _load_from_state_dict(self, *args: Any) -> None:
-        super()._load_from_state_dict(*args)
-        self.price.clamp_(max=MAX_PRICE)  # In float16 it was infinite.
+    def _before_loading(self, state: dict[str, Any], prefix: str) -> None:
+        super()._before_loading(state, prefix)
+        if isinstance(price := state.get(f"{prefix}price"), Tensor):
+            state[f"{prefix}price"] = price.clamp(max=MAX_PRICE)  # In float16 it was infinite.
         self.reading = None
 
 

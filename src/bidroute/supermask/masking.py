@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from bidroute._torch import Module, tree_leaves
 from bidroute._utils.probing import evaluating
 from bidroute.layers import patches, records
 from bidroute.supermask.weights import Weight, all_weights, named_weights
 
 
-class Mask(nn.Module):
+class Mask(Module):
     """Shows the kept weights. The others show a frozen value, which no optimizer can reach."""
 
     kept: Tensor
@@ -30,10 +31,9 @@ class Mask(nn.Module):
         # Exact at 0 and 1, and unlike `where` it is vectorised on the CPU.
         return self.frozen.to(weight).lerp(weight * self.scale, self.kept.to(weight))
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _before_loading(self, state: dict[str, Any], prefix: str) -> None:
         if f"{prefix}kept" in state:
             state.setdefault(f"{prefix}scale", self.scale)  # Format 1 left it out.
-        super()._load_from_state_dict(state, prefix, *rest)
 
 
 class LearnedMask(nn.Module):
@@ -176,7 +176,8 @@ def _own_class(layer: nn.Module) -> None:
 
 def _copy_rnn(layer: nn.RNNBase, memo: dict[int, Any]) -> nn.RNNBase:
     """An RNN keeps its last masked weights with their graph, which `deepcopy` would refuse."""
-    memo |= {id(w): w.detach() for w in layer._flat_weights if w is not None and not w.is_leaf}
+    kept = (each for each in tree_leaves(vars(layer)) if isinstance(each, Tensor))
+    memo |= {id(weight): weight.detach() for weight in kept if not weight.is_leaf}
     twin = memo[id(layer)] = object.__new__(type(layer))
     vars(twin).update(copy.deepcopy(vars(layer), memo))
     return twin

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 _KINDS = (
     nn.Linear,
     nn.Bilinear,
-    nn.modules.conv._ConvNd,
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
     nn.MultiheadAttention,
     nn.RNNBase,
     nn.RNNCellBase,

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from bidroute._torch import NATIVE_LIBRARY
+
 # A forked child has OpenMP's records of its parent's threads, and would wait for them forever.
 _PROCESS = os.getpid()
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -31,7 +33,7 @@ def run(address: int, argument: int, count: int) -> None:
 @functools.cache
 def _openmp() -> Any:
     """What `#pragma omp parallel` calls, in whichever runtime torch is linked to. Or None."""
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    parallel = getattr(ctypes.CDLL(NATIVE_LIBRARY), "GOMP_parallel", None)
     if parallel is not None:
         parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
         parallel.restype = None

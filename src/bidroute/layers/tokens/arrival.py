@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_exporting
-from torch.utils._pytree import tree_map_only
 
+from bidroute._torch import assert_on_device, tree_map_only, version_of
 from bidroute._utils.exporting import exporting_in_python
 from bidroute._utils.passes import recomputing
 from bidroute._utils.threads import PerThread
@@ -56,7 +56,7 @@ class Arrival:
                     "A block gets a copy of the last one's output, so an export cannot tell which "
                     "tokens were joined. Remove the hook or wrapper that copies it."
                 )
-            if batch and batch.sent and batch.sent.version != given._version:
+            if batch and batch.sent and batch.sent.version != version_of(given):
                 return batch._replace(sent=None)
         if torch.compiler.is_compiling():
             return batch
@@ -107,9 +107,9 @@ class Arrival:
             return batch._replace(read=read) if read is not None and read.any() else batch
         if not fixed and not torch.compiler.is_compiling():
             return batch._replace(read=read, plain=plain)
-        torch._assert_async(plain, "Joined tokens take only a padding mask")
+        assert_on_device(plain, "Joined tokens take only a padding mask")
         if fixed and read is not None:
-            torch._assert_async(~read.any(), "Fixed counts take no padding that the model reads")
+            assert_on_device(~read.any(), "Fixed counts take no padding that the model reads")
             return batch
         return batch._replace(read=read)
 

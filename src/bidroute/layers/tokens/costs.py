@@ -41,14 +41,8 @@ class BlockMeter:
     @property
     def nested(self) -> list[RoutedLayer]:
         """The routed layers in the block, besides its own auction."""
-        parts = (child for name, child in self._block.module._modules.items() if name != NAME)
-        return [
-            m
-            for part in parts
-            if part is not None
-            for m in modules_in(part)
-            if isinstance(m, RoutedLayer)
-        ]
+        parts = (child for name, child in self._block.module.named_children() if name != NAME)
+        return [m for part in parts for m in modules_in(part) if isinstance(m, RoutedLayer)]
 
     @property
     def costs(self) -> BlockCosts:

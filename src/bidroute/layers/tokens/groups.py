@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bidroute._torch import assume
+
 # On a CPU, one more group takes about as long as this many more tokens. It has its own auction, and
 # its call of the block reads the weights again, here and in every later block.
 _CALL_TOKENS = 128
@@ -89,7 +91,7 @@ class Group(NamedTuple):
         if width is None and torch.compiler.is_compiling():
             # With filler up to 4 tokens, no later operator has a special case to guard against.
             width = ranks.max().clamp(min=4).item()
-            torch._check(width >= 4)
+            assume(width >= 4)
         elif width is None and at_hand(keep):
             counts = ranks[:, -1].tolist()
             width = max(*counts, 1)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from bidroute._torch import children_of, version_of
 from bidroute._utils.exporting import exporting_in_python, refuse_recording
 from bidroute._utils.precision import without_autocast
 from bidroute._utils.wrapping import wrap_forward
@@ -74,7 +75,7 @@ class TokenAuction(RoutedLayer, Added):
         self.bidder = TokenBidder(dim, device=device, dtype=torch.float32)
         self.log_level = nn.Parameter(self.bidder.readout.new_empty(()), requires_grad=False)
         self.powers = nn.Parameter(self.bidder.readout.new_empty(4), requires_grad=False)
-        self._modules["auction"] = Auction(1, device=device)  # which the property reads
+        children_of(self)["auction"] = Auction(1, device=device)  # which the property reads
         self.meter = BlockMeter(self.block, dim)
         self.arrival = Arrival(self.block, first=index == 0)
         self.fixed: FixedShare | None = None
@@ -149,7 +150,7 @@ class TokenAuction(RoutedLayer, Added):
         if self.index + 1 < self.depth:
             y = out[0] if isinstance(out, tuple) else out
             if exporting_in_python():
-                batch = batch._replace(sent=Sent(y._version, runs[0].y, runs[0].onlookers))
+                batch = batch._replace(sent=Sent(version_of(y), runs[0].y, runs[0].onlookers))
             send(batch, y)
         return out
 
@@ -204,7 +205,7 @@ class TokenAuction(RoutedLayer, Added):
 
     @property
     def auction(self) -> Auction:
-        return cast(Auction, self._modules["auction"])
+        return cast(Auction, children_of(self)["auction"])
 
     @property
     def usual_costs(self) -> tuple[float, ...]:

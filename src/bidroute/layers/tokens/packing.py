@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bidroute._torch import assume
 from bidroute._utils.exporting import beforehand
 from bidroute.layers.tokens.blocks import Block
 from bidroute.layers.tokens.groups import surely
@@ -35,9 +36,9 @@ class _Mask(Tensor):
         if func is F.scaled_dot_product_attention:
             return _attend(*args, **kwargs or {})
         if func.__name__ in _HARMLESS:
-            with torch._C.DisableTorchFunctionSubclass():
-                if not isinstance(fact := func(*args, **kwargs or {}), Tensor):
-                    return fact
+            fact = super().__torch_function__(func, types, args, kwargs)
+            if not isinstance(fact, Tensor):
+                return fact
         raise _Unpackable
 
 
@@ -83,7 +84,7 @@ def trace_packed(
     # With two tokens or more, no operator of the block has a special case to guard against.
     first_two = torch.arange(real.numel(), device=x.device).view_as(real) < 2
     index, rows = _packing(real | first_two)
-    torch._check(index.shape[0] >= 2)
+    assume(index.shape[0] >= 2)
 
     width = x.shape[1]
     places = index.fmod(width)
