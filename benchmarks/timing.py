@@ -11,10 +11,14 @@ from itertools import cycle
 from multiprocessing import get_context
 from typing import Any
 
+import mute_telemetry  # noqa: F401
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from bidroute._utils import clock
+
+# The benchmarks run on the CPU, or on the current accelerator.
+DEVICES = [torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")]
 
 
 def interleaved(
@@ -31,7 +35,7 @@ def interleaved(
     while done < warm_up + rounds or time.perf_counter() < deadline:
         random.shuffle(order)  # So that no rival always inherits the same one's cache and heap.
         for name in order:
-            times[name].append(clock.seconds(rivals[name], draw()))
+            times[name].append(clock.seconds(rivals[name], draw(), DEVICES))
         done += 1
     return {name: 1e3 * statistics.median(each[warm_up:]) for name, each in times.items()}
 

@@ -1,6 +1,5 @@
 """Builds any architecture of transformers at a tiny size, with a batch that it runs on."""
 
-import inspect
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,6 +9,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto as auto
+
+from bidroute._utils.wrapping import arguments_of
 
 Batch = dict[str, Tensor]
 
@@ -90,7 +91,7 @@ def _shrunk(config: Any, caps: list[tuple[str, int | None]]) -> dict[str, Any]:
     entries = config.to_dict()
     depth = entries.get("num_hidden_layers", entries.get("num_layers"))
     cut = next(cap for pattern, cap in caps if re.fullmatch(pattern, "num_hidden_layers"))
-    taken = inspect.signature(type(config)).parameters
+    taken = arguments_of(type(config))
     options: dict[str, Any] = {}
     for name, value in entries.items():
         cap = next((cap for pattern, cap in caps if re.fullmatch(pattern, name)), None)
@@ -129,7 +130,7 @@ def _working_batch(model: nn.Module) -> Batch:
 
 def _batches(model: nn.Module) -> Iterator[Batch]:
     """Likely batches, those that reach more of the model first."""
-    taken = inspect.signature(model.forward).parameters
+    taken = arguments_of(model.forward)
 
     def setting(*names: str, default: int) -> int:
         parts = [getattr(model.config, name, None) for name in model.config.sub_configs]

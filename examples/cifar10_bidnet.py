@@ -107,7 +107,7 @@ def extremes(images: Tensor, flops: Tensor, count: int = 24) -> Figure:
     order = flops.argsort(stable=True)
     ends = {"least": order[:count], "most": order[-count:]}
     for axes, (name, rows) in zip(figure.subplots(2), ends.items(), strict=True):
-        axes.imshow(torch.cat([torch.cat(list(row), 1) for row in images[rows].chunk(2)]))
+        axes.imshow(torch.cat([torch.cat(list(row), 1) for row in images[rows].chunk(2)]).numpy())
         axes.set_title(f"{name} compute: {flops[rows].mean() / 2e6:.0f}M multiply-adds in towers")
         axes.set_axis_off()
     return figure

@@ -1,18 +1,21 @@
+import gc
 import os
 import subprocess
 import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+import mute_telemetry  # noqa: F401
 import pytest
 import torch
 from hypothesis import settings
 
-pytest_plugins = ["made_up_data", "made_up_time"]
+pytest_plugins = ["deprecations", "made_up_data", "made_up_time"]
 # Importing these registers an accelerator for the whole process, so they run in one of their own.
 collect_ignore = ["devices/made_up_device.py", "devices/workloads.py"]
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("quick")
+gc.set_threshold(100_000)
 
 
 def pytest_addoption(parser):
@@ -21,11 +24,18 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.getoption("numprocesses"):  # The workers inherit this. Each has one core.
+        os.environ["OMP_NUM_THREADS"] = "1"
     if config.getoption("--device") == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
     else:
         torch.set_default_device(config.getoption("--device"))
         torch.backends.cudnn.allow_tf32 = False
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from searching the libraries' million objects again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

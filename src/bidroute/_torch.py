@@ -149,7 +149,7 @@ def symbol_of(size: int | torch.SymInt) -> Any:
 
 def assumptions_beside(size: torch.SymInt) -> list[Any]:
     """All that the export of this size took for true, in SymPy. Its program has only ranges."""
-    facts = size.node.shape_env
+    facts: Any = size.node.shape_env
     noted = [*facts.guards, *facts.deferred_runtime_asserts.get(None, [])]
     return [facts.replace(each.expr) for each in noted]
 

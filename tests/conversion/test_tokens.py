@@ -447,3 +447,47 @@ def test_an_offloaded_model_has_its_dial_and_counts(tmp_path):
         with track(each) as usage:
             results.append((each(**batch).logits, usage.flops))
     assert_close(*results)
+
+
+def test_a_sample_that_is_all_padding_is_neither_checked_nor_judged():
+    stock, batch = DENSE["roberta"][0]().eval(), text()
+    batch["attention_mask"][[0, 5]] = 0
+    model = convert(copy.deepcopy(stock), [batch], target_compute=0.8, steps=3, route="tokens")
+    assert bidroute.compare(model, [batch], [1]).rows[1].loss < 1e-6
+    set_compute(model, 1)
+    present = batch["attention_mask"].any(1)
+    assert_close(model(**batch).logits[present], stock(**batch).logits[present], **CLOSE)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_it_fits_where_joining_changes_the_output_by_less_than_rounding(seed):
+    torch.manual_seed(seed)
+    model, batch = MODELS["vit"][0]().eval(), images()
+    model.vit.embeddings.position_embeddings.data[..., 3] += 300
+    convert(model, [batch], target_compute=0.7, steps=6, route="tokens")
+    assert model(**batch).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("route", ["tokens", "experts"])
+def test_a_model_may_return_its_loss_first(route):
+    stock = DENSE["roberta"][0]().eval()
+    batch = text() | {"labels": torch.randint(2, (16,)), "return_dict": False}
+    model = convert(copy.deepcopy(stock), [batch], target_compute=0.8, steps=3, route=route)
+    set_compute(model, 1)
+    assert_close(model(**batch), stock(**batch), **CLOSE)
+
+
+def test_the_padding_of_a_block_that_returns_a_tuple_is_skipped_too():
+    class Returning(FusedBlock):
+        def forward(self, x, attn_mask=None):
+            return super().forward(x, attn_mask), None
+
+    class Model(Own):
+        def forward(self, x, attention_mask):
+            for block in self.blocks:
+                x, _ = block(x, attention_mask.bool()[:, None, None])
+            return (x * attention_mask[..., None]).sum(1)
+
+    batch = {"x": torch.randn(16, 9, 16), "attention_mask": text()["attention_mask"]}
+    model = convert(Model(Returning), [batch], target_compute=0.8, steps=2, route="tokens")
+    assert model.blocks[0].token_auction.block.convention.unread == "both"

@@ -1,4 +1,5 @@
 import logging
+from functools import partial
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 
 from bidroute import BiddingRouter, calibrate, fit_bids, set_compute, track
 from bidroute._utils import progress
+from bidroute.fitting.losses import distances, main_tensor
 
 
 class Specialist(nn.Module):
@@ -146,3 +148,24 @@ def test_a_mistake_is_named(options, message):
     defaults = {"model": mixed_model(), "batches": batches(), "target_compute": 0.5, "steps": 3}
     with pytest.raises(ValueError, match=message):
         fit_bids(**defaults | options)
+
+
+@pytest.mark.parametrize("ruled_out", [0, 2])
+def test_kl_matches_a_plain_reference_and_is_never_negative_or_nan(ruled_out):
+    teacher, model = 30 + 3 * torch.randn(4000, 6), make_layer()
+    teacher[:, :ruled_out] = -torch.inf
+    for size in 0, 1e-6, 1:
+        change = (size * torch.randn_like(teacher)).requires_grad_()
+        ours = distances("kl", model, partial(torch.add, teacher, change), teacher)
+        p, q = (t[:, ruled_out:].double().softmax(-1) for t in (teacher, teacher + change))
+        plain = (p * (p / q).log()).sum(-1)
+        assert (ours >= 0).all()
+        torch.testing.assert_close(ours.double(), plain, atol=1e-5, rtol=1e-4)
+    grads = [torch.autograd.grad(each.sum(), change)[0] for each in (ours, plain)]
+    torch.testing.assert_close(*grads, atol=1e-5, rtol=1e-4)
+
+
+def test_a_loss_is_the_main_tensor_only_if_there_is_no_other():
+    loss, logits = torch.tensor(2.0), torch.ones(3, 4)
+    assert main_tensor((loss, logits)) is main_tensor({"loss": loss, "start": logits}) is logits
+    assert main_tensor((loss,)).tolist() == [2]

@@ -2,6 +2,7 @@ import copy
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -333,3 +334,19 @@ def test_a_model_saved_in_format_1_still_opens_with_its_dial():
     assert_close(model(**batch).logits, case["as_saved"], atol=1e-4, rtol=1e-4)
     set_compute(model, 0.3)
     assert_close(model(**batch).logits, case["at_0.3"], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["converted", "by hand"])
+def test_offline_a_cached_model_loads_and_an_uncached_routing_file_is_named(kind, tmp_path):
+    model, repo = llama(kind), tmp_path / "models--me--model"
+    model.save_pretrained(cached := repo / "snapshots" / ("a" * 40))
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text("a" * 40)
+    options = {"cache_dir": tmp_path, "local_files_only": True}
+    assert_comes_back(model, text(), "me/model", **options)
+    if kind == "converted":  # A stock loader would have left the cache so.
+        (cached / "routing" / "bidroute.safetensors").unlink()
+        stock = tf.AutoModelForCausalLM.from_pretrained("me/model", **options)
+        for load in bidroute.hf.from_pretrained, partial(bidroute.hf.restore, stock):
+            with pytest.raises(OSError, match=r"cache has no routing/.*offline"):
+                load("me/model", **options)

@@ -320,7 +320,10 @@ def upcycled_llama():
 
 
 def saving_pretrained(meshes, rank, folder):
-    prepared(meshes, upcycled_llama()).save_pretrained(folder / "llama")
+    model = upcycled_llama()
+    whole = {name: p.detach().clone() for name, p in model.named_parameters()}
+    prepared(meshes, model).save_pretrained(folder / "llama")
+    return whole
 
 
 def from_meta(meshes, rank, folder):

@@ -101,9 +101,9 @@ def test_gathered_weights_restore_as_plain_experts(results):
     assert_same(dict(model.state_dict()), weights)
 
 
-def test_save_pretrained_writes_the_whole_of_upcycled_experts(folder):
-    loaded, model = bidroute.hf.from_pretrained(folder / "llama"), cases.upcycled_llama()
-    assert_same(dict(loaded.named_parameters()), dict(model.named_parameters()))
+def test_save_pretrained_writes_the_whole_of_upcycled_experts(folder, results):
+    loaded = bidroute.hf.from_pretrained(folder / "llama")
+    assert_same([dict(loaded.named_parameters())] * 2, results(2, "saving_pretrained"))
 
 
 @pytest.mark.parametrize("case", cases.FEATURES, ids=lambda case: case.__name__)

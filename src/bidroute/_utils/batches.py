@@ -1,23 +1,30 @@
 """Feeds a user's batches to a model."""
 
 import copy
-import inspect
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import islice, pairwise
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from bidroute._torch import tree_map_only
+from bidroute._utils.rejections import call_theirs
+from bidroute._utils.wrapping import arguments_of
 
 type Forward = Callable[[nn.Module, Any], Any]
 
 # A stream of unknown length may never end, so reading stops here.
 _MAX_STREAM = 4096
 _LABELS = {"label", "labels"}
+# All that says how a loader reads, and not what.
+_LOADER_OPTIONS = (
+    *("collate_fn", "generator", "multiprocessing_context", "num_workers", "persistent_workers"),
+    *("pin_memory", "prefetch_factor", "timeout", "worker_init_fn"),
+)
 
 
 def call(model: nn.Module, batch: Any) -> Any:
@@ -37,14 +44,17 @@ def call(model: nn.Module, batch: Any) -> Any:
     if len(args) == 2 or kwargs.keys() & _LABELS:
         args, kwargs = _unlabelled(model, args, kwargs)
     device = next(model.parameters()).device
-    args, kwargs = tree_map_only(Tensor, lambda t: t.to(device), (args, kwargs))
+    learning = torch.is_grad_enabled()  # Autograd cannot save what was made in inference mode.
+    args, kwargs = tree_map_only(
+        Tensor, lambda t: t.to(device, copy=learning and t.is_inference()), (args, kwargs)
+    )
     try:
-        return model(*args, **kwargs)
+        return call_theirs(model, *args, **kwargs)
     except Exception as error:
         if len(args) > 1:
-            error.args = (
-                f"{error}\nThe batch's {len(args)} parts were passed as positional arguments. If "
-                "it is (x, y), pass forward=lambda model, batch: model(batch[0]).",
+            error.add_note(
+                f"The batch's {len(args)} parts were passed as positional arguments. If it is "
+                "(x, y), pass forward=lambda model, batch: model(batch[0])."
             )
         raise
 
@@ -52,7 +62,7 @@ def call(model: nn.Module, batch: Any) -> Any:
 def _unlabelled(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    parameters = inspect.signature(model.forward).parameters
+    parameters = arguments_of(model.forward)
     places = [p for p in parameters.values() if p.kind <= p.VAR_POSITIONAL]
     if len(places) == 1 and places[0].kind != places[0].VAR_POSITIONAL:
         args = args[:1]
@@ -78,6 +88,7 @@ class Batches:
                 f"{type(source).__name__}. Put a single one in a list."
             )
         self._loader = None
+        self._idle: list[tuple[DataLoader[Any], list[Any]]] = []  # each with its batch sampler
         self._entries: Sequence[Any]  # batches, or for a loader the indices of their samples
         if isinstance(source, Sequence):
             self._entries = source
@@ -118,9 +129,20 @@ class Batches:
         entries = (self._entries[index] for index in indices)
         if self._loader is None:
             return entries
-        names = "collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context"
-        options = {name: getattr(self._loader, name) for name in names}
-        return iter(DataLoader(self._loader.dataset, batch_sampler=list(entries), **options))
+        return self._loaded(self._loader, list(entries))
+
+    def _loaded(self, like: DataLoader[Any], indices: list[Any]) -> Iterator[Any]:
+        """Read by a loader `like` the user's. It is kept, since its workers may be persistent."""
+        if self._idle:
+            loader, wanted = self._idle.pop()
+        else:
+            options, wanted = {name: getattr(like, name) for name in _LOADER_OPTIONS}, []
+            loader = DataLoader(like.dataset, batch_sampler=wanted, **options)
+        wanted[:] = indices
+        try:
+            yield from loader
+        finally:
+            self._idle.append((loader, wanted))
 
 
 class _Except(Sequence[Any]):

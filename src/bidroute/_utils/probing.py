@@ -3,7 +3,7 @@
 import contextvars
 import copy
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from bidroute._torch import (
     GROUPED_PRODUCT,
@@ -19,31 +20,53 @@ from bidroute._torch import (
     compiler_loaded,
     without_dispatch_modes,
 )
+from bidroute._utils.rejections import call_theirs
 
 
-@contextmanager
-def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
+def check_trainable(model: nn.Module) -> None:
+    """Raise if inference mode, now or when `model` was made, would keep gradients from it."""
+    if torch.is_inference_mode_enabled() or any(
+        not is_lazy(weight) and weight.is_inference() for weight in model.parameters()
+    ):
+        raise RuntimeError(
+            "bidroute needs gradients here, and torch.inference_mode() rules them out. Load the "
+            "model and make this call outside it."
+        )
+
+
+def evaluating(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
     """Put these modules in eval mode, then give each the mode that it had."""
-    training = [module for module in modules if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True
+    return _switched_off("training", [module for module in modules if module.training])
 
 
 @contextmanager
 def frozen(model: nn.Module) -> Iterator[None]:
     """Switch off the gradients of `model`'s parameters, then give each the flag that it had."""
-    flags = {p: p.requires_grad for p in model.parameters()}
+    fixed = [p for p in model.parameters() if not p.requires_grad]
+    with _switched_off("requires_grad", [p for p in model.parameters() if p.requires_grad]):
+        try:
+            yield
+        finally:
+            _set_all("requires_grad", fixed, False)
+
+
+@contextmanager
+def _switched_off(flag: str, owners: Sequence[object]) -> Iterator[None]:
     try:
-        model.requires_grad_(False)
+        _set_all(flag, owners, False)
         yield
     finally:
-        for parameter, flag in flags.items():
-            parameter.requires_grad_(flag)
+        _set_all(flag, owners, True)
+
+
+def _set_all(flag: str, owners: Sequence[object], value: bool) -> None:
+    """A large model has thousands, so this finishes before it lets a Ctrl-C through."""
+    try:
+        for owner in owners:
+            setattr(owner, flag, value)
+    except KeyboardInterrupt:
+        _set_all(flag, owners, value)
+        raise
 
 
 def copy_sharing(model: nn.Module, instead: Mapping[Tensor, Tensor] | None = None) -> nn.Module:
@@ -51,7 +74,9 @@ def copy_sharing(model: nn.Module, instead: Mapping[Tensor, Tensor] | None = Non
     # Also plain attributes: a weight that a hook computes, as weight_norm's, cannot be copied.
     others = (t for m in model.modules() for t in vars(m).values() if isinstance(t, Tensor))
     tensors = chain(model.parameters(), model.buffers(), (t for t in others if not t.is_leaf))
-    return copy.deepcopy(model, {id(t): (instead or {}).get(t, t) for t in tensors}).eval()
+    shared = {id(t): (instead or {}).get(t, t) for t in tensors}
+    duplicate: nn.Module = call_theirs(copy.deepcopy, model, shared)  # by the model's own methods
+    return duplicate.eval()
 
 
 def uncompiled() -> AbstractContextManager[object]:

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager
 from importlib.util import find_spec
 
+from bidroute._utils.threads import PerTask
+
 logger = logging.getLogger("bidroute")
-_SILENT = ContextVar("bidroute.silent", default=False)
+_SILENT: PerTask[logging.Logger, bool] = PerTask("bidroute.silent")
 
 
 def progress[T](steps: Iterable[T], total: int, title: str) -> Iterator[T]:
@@ -29,18 +30,13 @@ def say(message: str, *, insist: bool = False) -> None:
     With `insist`, so does one that shows only warnings.
     """
     logs = logger.hasHandlers() and (not insist or logger.isEnabledFor(logging.INFO))
-    if not _SILENT.get():
+    if not _SILENT.get(logger):
         logger.log(logging.INFO if logs else logging.WARNING, "%s", message)
 
 
-@contextmanager
-def silence() -> Iterator[None]:
+def silence() -> AbstractContextManager[None]:
     """Let `say` say nothing, in this thread or task."""
-    token = _SILENT.set(True)
-    try:
-        yield
-    finally:
-        _SILENT.reset(token)
+    return _SILENT.holding({logger: True})
 
 
 def columns(rows: list[list[str]]) -> str:

@@ -1,7 +1,8 @@
 """Wraps one module's `forward`. Unlike a hook, that also sees callers who call it directly."""
 
 import inspect
-from collections.abc import Callable
+from annotationlib import Format
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial, update_wrapper
 from typing import Any
@@ -31,9 +32,14 @@ def unwrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
             module.forward = inner
 
 
+def arguments_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """What `function` takes. Its annotations may name what only a type checker imports."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
+
+
 def positional_names(module: nn.Module) -> list[str]:
     """The names of the arguments that `module.forward` takes by position."""
-    parameters = inspect.signature(module.forward).parameters
+    parameters = arguments_of(module.forward)
     return [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bidroute._utils import checks
 from bidroute._utils.batches import Batches, Forward, call
-from bidroute._utils.probing import copy_sharing
+from bidroute._utils.probing import check_trainable, copy_sharing
 from bidroute._utils.progress import say
 from bidroute.conversion.mixing import expert_budget, mix
 from bidroute.conversion.replacing import NUM_EXPERTS, NothingToConvert, replace_layers
@@ -81,6 +81,7 @@ def convert(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    check_trainable(model)
     target = checks.number("target_compute", target_compute, 0, 1)
     checks.whole("steps", steps, 2)
     checks.whole("tune_steps", tune_steps, 0)

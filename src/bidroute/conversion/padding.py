@@ -6,7 +6,7 @@ its output for padding changes nothing else. Both are tried on the stock model.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from bidroute._torch import tree_leaves
+from bidroute._utils.rejections import Rejection
 from bidroute.conversion.discovery import error
 from bidroute.conversion.repadding import Call, intercept, pad, supply_masks
 from bidroute.fitting.losses import main_tensor
@@ -67,8 +68,8 @@ def _layouts(masked: Masked, run: Callable[[], Any]) -> Iterator[Masked]:
     def shapes_in(call: Call) -> dict[str, set[torch.Size]]:
         shapes: dict[str, set[torch.Size]] = {}
 
-        def note(name: str, _: nn.Module, args: object, out: Tensor) -> None:
-            shapes.setdefault(name, set()).add(out.shape[:-1])
+        def note(name: str, _: nn.Module, args: object, out: Any) -> None:
+            shapes.setdefault(name, set()).add(_tokens_of(out).shape[:-1])
 
         with ExitStack() as hooks:
             for name in masked.layers:
@@ -82,8 +83,7 @@ def _layouts(masked: Masked, run: Callable[[], Any]) -> Iterator[Masked]:
             calls.extend((each.real, shapes_in(each)) for each in (call, call.shortened()))
         return call()
 
-    # A model may fail in any way on what we make up. It then runs its padding.
-    with suppress(Exception), ExitStack() as undo:
+    with Rejection(), ExitStack() as undo:  # A model that rejects our masks runs its padding.
         intercept(masked.scope, masked.argument, measure, undo)
         run()
     for batch_first in (True, False) if len(calls) == 2 else ():
@@ -126,14 +126,16 @@ def _unread(masked: Masked, padded: list[Masked], run: Callable[[], Any]) -> boo
         outputs.append(call())
         return outputs[-1]
 
-    def drown(_: nn.Module, args: object, out: Tensor) -> Tensor:
-        real = lined_up(masks[-1], out.shape[:-1], masked.batch_first)
+    def drown(_: nn.Module, args: object, returned: Any) -> Any:
+        out = _tokens_of(returned)
+        real = lined_up(masks[-1], out.shape[:-1], masked.batch_first) if masks else None
         if real is None or real.all():
-            return out
+            return returned
         noisy.append(masks[-1])
         noise = torch.randn(out.shape, generator=torch.Generator().manual_seed(0), device="cpu")
         noise = noise.to(out) * _NOISE * (1 + out.abs().mean())
-        return out.where(real[..., None].to(out.device), noise)
+        out = out.where(real[..., None].to(out.device), noise)
+        return (out, *returned[1:]) if isinstance(returned, tuple) else out
 
     def results() -> list[Tensor]:
         outputs.clear()
@@ -145,7 +147,7 @@ def _unread(masked: Masked, padded: list[Masked], run: Callable[[], Any]) -> boo
             *(t for t in leaves if t.is_floating_point() and 0 < t.ndim < 4),
         ]
 
-    with suppress(Exception), ExitStack() as undo:  # as in `_layouts`
+    with Rejection(), ExitStack() as undo:  # as in `_layouts`
         for each in padded:
             intercept(each.scope, each.argument, partial(repad, each.scope), undo)
         run()  # This leaves the batch padded, for code that reads it before the scope does.
@@ -155,6 +157,11 @@ def _unread(masked: Masked, padded: list[Masked], run: Callable[[], Any]) -> boo
         pairs = zip(quiet, results(), strict=True)
         return bool(noisy) and all(_same_where_real(*pair, noisy) for pair in pairs)
     return False
+
+
+def _tokens_of(returned: Tensor | tuple[Tensor, ...]) -> Tensor:
+    """A block may return more than its tokens."""
+    return returned[0] if isinstance(returned, tuple) else returned
 
 
 def _same_where_real(quiet: Tensor, loud: Tensor, masks: list[Tensor]) -> bool:

@@ -1,7 +1,7 @@
 """Divides the time and the batches of a `speed_up`."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from bidroute._torch import tree_leaves, tree_map_only
 from bidroute._utils.batches import Batches, Forward
-from bidroute._utils.clock import now
+from bidroute._utils.clock import devices_of, now
+from bidroute._utils.rejections import Rejection, call_theirs
 from bidroute.conversion.discovery import mismatch
 from bidroute.conversion.replacing import WHOLE_MODEL
 from bidroute.fitting.losses import main_tensor
@@ -25,18 +26,18 @@ _PASSES_A_STEP = 6.5  # in forward passes, with its share of what comes before a
 
 
 class OutOfTime(BaseException):
-    """No `Exception`, which the checks of a conversion would take for a fault of the model."""
+    """No `Exception`, which the user's own `forward` or `metric` might catch."""
 
 
 class Clock:
     """The time that a call has taken, and has left."""
 
     def __init__(self, limit: float) -> None:
-        self.limit, self._start = limit, now()
+        self.limit, self._start = limit, now(())
 
     @property
     def left(self) -> float:
-        return self.limit - (now() - self._start)
+        return self.limit - (now(()) - self._start)
 
     def check(self) -> None:
         if self.left < 0:
@@ -47,7 +48,7 @@ class Clock:
 
         def watched(model: nn.Module, batch: Any) -> Any:
             self.check()
-            return forward(model, batch)
+            return call_theirs(forward, model, batch)
 
         return watched
 
@@ -68,10 +69,9 @@ class Workload(NamedTuple):
     @classmethod
     def of(cls, model: nn.Module, forward: Forward, batches: list[Any]) -> Workload:
         rows: list[int] = []
-        found, part = [], None
-        # This pass also warms the model up. It may fail in any way on a batch that is cut wrongly.
-        with suppress(Exception):
-            part = main_tensor(forward(model, _divided(batches[-1], 2)[0]))
+        found, part, devices = [], None, devices_of(model)
+        with Rejection():  # of a batch that is cut wrongly. This pass also warms the model up.
+            part = main_tensor(call_theirs(forward, model, _divided(batches[-1], 2)[0]))
 
         def note(_: nn.Module, args: tuple[Any, ...]) -> None:
             if args and isinstance(x := args[0], Tensor) and x.is_floating_point():
@@ -82,9 +82,11 @@ class Workload(NamedTuple):
                 if getattr(getattr(module, "weight", None), "ndim", 0) == 2:
                     hooks.enter_context(module.register_forward_pre_hook(note))
             for batch in batches:
-                rows[:], start = [1], now()
+                rows[:], start = [1], now(devices)
                 whole = main_tensor(forward(model, batch))
-                found.append((now() - start, max(rows), _samples(batch), whole.shape[:-1].numel()))
+                found.append(
+                    (now(devices) - start, max(rows), _samples(batch), whole.shape[:-1].numel())
+                )
         divisible = False
         if part is not None and part.ndim and part.shape == (first := whole[: len(part)]).shape:
             divisible = mismatch(part, first) <= WHOLE_MODEL

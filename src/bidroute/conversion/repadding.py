@@ -1,13 +1,14 @@
 """Changes the padding of a pass from within, since a user's batch can be anything."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bidroute._utils.rejections import InputError, Rejection, call_theirs
 from bidroute._utils.wrapping import positional_names, wrap_forward
 from bidroute.layers.alignment import Side, marks_padding, real_tokens
 from bidroute.layers.masks import known_layout
@@ -25,7 +26,8 @@ class Call:
 
     def __call__(self) -> Any:
         named = {name: v for name, v in self.arguments.items() if name not in self.positional}
-        return self.forward(*(self.arguments[name] for name in self.positional), **named)
+        args = (self.arguments[name] for name in self.positional)
+        return call_theirs(self.forward, *args, **named)
 
     def aside(self) -> Any:
         """Make the call without the caller's cache, which it would fill."""
@@ -37,7 +39,7 @@ class Call:
         """[batch, length], false for padding."""
         real = real_tokens({self.argument: self.arguments[self.argument]}, self.argument)
         if real is None or real.ndim != 2:
-            raise ValueError(f"{self.argument} is no mask of shape [batch, length]")
+            raise InputError(f"{self.argument} is no mask of shape [batch, length]")
         return real
 
     def shortened(self) -> Call:
@@ -58,14 +60,14 @@ class Call:
                 fewer = {other: value for other, value in cut.items() if other != name}
                 cut = fewer if fewer and self._works_with(fewer) else cut
             return self._with(cut)
-        raise ValueError("The model takes only one length")
+        raise InputError("The model takes only one length")
 
     def _with(self, cut: dict[str, Tensor]) -> Call:
         mask = {self.argument: self.arguments[self.argument][:, :-1].contiguous()}
         return replace(self, arguments=self.arguments | cut | mask)
 
     def _works_with(self, cut: dict[str, Tensor]) -> bool:
-        with suppress(Exception):
+        with Rejection():
             self._with(cut).aside()
             return True
         return False

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bidroute._utils.precision import linear_dtype
 from bidroute._utils.progress import say
+from bidroute._utils.rejections import Rejection
 from bidroute.conversion.discovery import Site, discover, matrix, mismatch
 from bidroute.conversion.padding import Masked, skippable
 from bidroute.conversion.splitting import Activations, Split, split
@@ -56,10 +57,10 @@ def replace_layers(
     layers = {site: each.layer for site, each in splits.items()}
 
     def difference(batch: Any, expected: Tensor) -> str | None:
-        try:
+        with Rejection() as rejection:
             actual = main_tensor(run(batch))
-        except (RuntimeError, AttributeError, ValueError, TypeError, IndexError) as error:
-            return f"the model fails ({error})"
+        if rejection:
+            return f"the model fails ({rejection.error})"
         dtype = _coarsest(model, layers[sites[0]].bias)
         changed = mismatch(actual, expected, dtype) > WHOLE_MODEL
         return "the output changes" if changed else None

@@ -4,12 +4,11 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import nn
 
 from bidroute._utils import checks
 from bidroute._utils.batches import Batches, Forward, call
-from bidroute._utils.probing import evaluating
+from bidroute._utils.probing import check_trainable, evaluating
 from bidroute.conversion.attempts import Attempt
 from bidroute.conversion.comparing import checked_trial
 from bidroute.conversion.converting import ROUTES
@@ -61,6 +60,7 @@ def speed_up(
         mask: The argument of `model.forward`, if it has it, that is 1 for real tokens.
 
     Examples:
+        >>> import torch
         >>> model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
         >>> model = speed_up(model, torch.randn(6, 200, 16).unbind(), kind="classes")
         >>> type(model[0]).__name__  # It is too small to gain anything.
@@ -92,8 +92,7 @@ def check_request(model: nn.Module, max_loss: float, routes: Sequence[str]) -> N
             "The model has routed layers already. bidroute.compare measures its budgets, and "
             "bidroute.set_compute chooses one."
         )
-    if torch.is_inference_mode_enabled():
-        raise RuntimeError("Fitting needs gradients. Call speed_up outside torch.inference_mode().")
+    check_trainable(model)
     if checks.number("max_loss", max_loss) >= 1:
         raise ValueError(f"max_loss is a share below 1, such as 0.01 for 1%, got {max_loss!r}")
     if isinstance(routes, str) or not routes:

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from bidroute._utils.precision import without_autocast
 from bidroute._utils.probing import evaluating
+from bidroute._utils.rejections import Rejection
 from bidroute.conversion.discovery import error, mismatch
 from bidroute.layers import MixtureOfExperts, RoutedLayer, TokenAuction
 from bidroute.layers.masks import with_mask
@@ -177,14 +178,13 @@ def _joins(block: Block, call: _Call, samples: int, length: int) -> bool:
         y, _ = block.run(x[:, order], bias[:, order], call.named)
         return y[:, order.argsort()][:, 1:]
 
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            expected, out = block.run(repeated, None, {})
-            # With no mask, a switch such as is_causal may count that a mask overrides.
-            as_called, _ = block.run(repeated, None, call.named)
-            right, wrong = shuffled(weighted), shuffled(hidden)
-    except Exception:  # A block may fail in any way on an argument that is not its mask.
+    # A block may reject an argument that is not its mask, or warn of it.
+    with Rejection() as rejection, warnings.catch_warnings(action="ignore"):
+        expected, out = block.run(repeated, None, {})
+        # With no mask, a switch such as is_causal may count that a mask overrides.
+        as_called, _ = block.run(repeated, None, call.named)
+        right, wrong = shuffled(weighted), shuffled(hidden)
+    if rejection:
         return False
     if isinstance(out, tuple) and any(extra is not None for extra in out[1:]):
         return False
@@ -200,9 +200,9 @@ def _true_hides(block: Block, call: _Call) -> bool:
     """Whether true in a boolean mask hides a token. In torch's attention kernel it shows one."""
     x = _tokens(call, 2, _SHORT)
     marked = (torch.arange(_SHORT, device=x.device) >= 2).expand(2, -1)
-    try:
+    with Rejection() as rejection:
         actual, expected = block.run(x, marked, call.named)[0], block.run(x[:, :2], None, {})[0]
         shown = block.run(x[:, 2:], None, {})[0]
-    except Exception:  # It takes no boolean mask, so it will be given none.
+    if rejection:  # It takes no boolean mask, so it will be given none.
         return False
     return mismatch(actual[:, :2], expected) < min(1, mismatch(actual[:, 2:], shown))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bidroute._utils.precision import autocasts
+from bidroute._utils.rejections import InputError
 from bidroute._utils.threads import PerThread
 from bidroute.conversion.discovery import Site, affine
 from bidroute.conversion.twin import Twin
@@ -68,7 +69,7 @@ class ConvertedLayer(Recorded):
 
     def forward(self, _: Tensor) -> Tensor:
         if not self.inputs.values:
-            raise RuntimeError(
+            raise InputError(
                 "A ConvertedLayer gets its input from the Handover before it. Call the module "
                 "that holds both, or this one's mixture."
             )

@@ -62,8 +62,7 @@ def _fuse(model: nn.Module) -> None:
                 1 if relu else 2 * (own is F.gelu or isinstance(own, nn.GELU))
             )
         elif isinstance(module, nn.TransformerEncoder):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with warnings.catch_warnings(action="ignore"):
                 fresh = nn.TransformerEncoder(
                     module.layers[0], 0, None, module.enable_nested_tensor
                 )

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from bidroute._utils import checks
 from bidroute._utils.batches import Batches, Forward, call
 from bidroute._utils.precision import without_autocast
+from bidroute._utils.probing import check_trainable
 from bidroute.conversion.discovery import Site, affine
 from bidroute.conversion.replacing import replace_layers
 from bidroute.conversion.splitting import Activations, Split
@@ -103,6 +104,7 @@ def upcycle(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    check_trainable(model)
     plan = _plan(router, num_experts, target_compute, slices)
     task = Task(model, Batches(batches, _SAMPLE_BATCHES), forward, "auto", target_compute)
     sample = task.batches.sample(_SAMPLE_BATCHES)

@@ -18,6 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from bidroute._torch import children_of, has_hooks
 from bidroute._utils.precision import without_autocast
+from bidroute._utils.probing import evaluating
+from bidroute._utils.rejections import Rejection, call_theirs
 from bidroute.conversion.discovery import Site, activation_between, affine, mismatch
 
 _LARGEST = 1e15  # Its square still fits in float32.
@@ -83,7 +85,8 @@ def _probe_all(
 ) -> dict[Site, Site | str]:
     """Each site as it shows itself in eval mode and then in train mode, or what is wrong."""
     found: dict[Site, Site | str] = {site: site for site in sites}
-    try:
+    # The probes give each module the mode that they found, so they must all end in eval mode.
+    with evaluating(model.modules()), Rejection() as rejection:
         for training in False, True:
             with ExitStack() as undo:
                 dropout = undo.enter_context(_MeanDropout())
@@ -94,11 +97,11 @@ def _probe_all(
                 }
                 run()
             found |= {site: probe.found for site, probe in probes.items()}
-    except Exception as error:  # A model may fail in any way on such numbers.
-        if len(sites) == 1:
-            return {sites[0]: f"the model fails when its hidden units are probed ({error})"}
-        return {site: _probe_all(model, [site], run)[site] for site in sites}
-    return found
+    if not rejection:
+        return found
+    if len(sites) == 1:
+        return {sites[0]: f"the model fails when its hidden units are probed ({rejection.error})"}
+    return {site: _probe_all(model, [site], run)[site] for site in sites}
 
 
 class _MeanDropout(TorchFunctionMode):
@@ -114,7 +117,7 @@ class _MeanDropout(TorchFunctionMode):
             return (
                 args[0].div_(1 - kwargs["p"]) if kwargs["inplace"] else args[0] / (1 - kwargs["p"])
             )
-        return func(*args, **(kwargs or {}))
+        return call_theirs(func, *args, **(kwargs or {}))
 
 
 class _Probe:

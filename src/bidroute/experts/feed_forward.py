@@ -10,6 +10,7 @@ from torch.types import Device
 from bidroute import kernels
 from bidroute._utils import checks
 from bidroute._utils.precision import autocasts, linear_dtype
+from bidroute._utils.rejections import InputError
 from bidroute.experts.base import Experts
 from bidroute.experts.int8 import int8_of
 
@@ -129,7 +130,7 @@ class FeedForwardExperts(Experts):
 
     def _check(self, x: Tensor) -> None:
         if x.ndim < 2 or x.shape[-1] != self.dim:
-            raise ValueError(
+            raise InputError(
                 f"FeedForwardExperts expected shape [items, ..., {self.dim}], got {list(x.shape)}"
             )
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from bidroute._utils.precision import linear_dtype
 from bidroute._utils.probing import evaluating, probe
+from bidroute._utils.rejections import InputError
 from bidroute.experts.base import Experts
 
 
@@ -104,7 +105,7 @@ def _checked_shape(index: int, y: object, items: int, expected: torch.Size | Non
         raise TypeError(f"Expert {index} must return a tensor, got {type(y).__name__}")
     wanted = [items, *(y.shape[1:] if expected is None else expected)]
     if list(y.shape) != wanted:
-        raise ValueError(
+        raise InputError(
             f"Expert {index} returned shape {list(y.shape)} for {items} item(s), expected "
             f"{wanted}. All experts must return one output of the same shape for each item."
         )

@@ -43,7 +43,7 @@ def distil(
         total += apart.mean().item()
         if not math.isfinite(total):
             raise ValueError("The model's output isn't finite. Check batches, and tune_lr.")
-        rooted = (apart.clamp(min=0) / (total / (step + 1) or 1) + _FLOOR).sqrt().mean()
+        rooted = (apart / (total / (step + 1) or 1) + _FLOOR).sqrt().mean()
         grads = torch.autograd.grad(rooted, parameters, allow_unused=True)
         before = [p.grad for p in parameters]
         for parameter, grad in zip(parameters, grads, strict=True):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bidroute._utils import checks
 from bidroute._utils.batches import Batches, Forward, call
+from bidroute._utils.probing import check_trainable
 from bidroute._utils.progress import progress
 from bidroute.fitting.losses import DISTANCES, distance
 from bidroute.fitting.students import Student, masks, teach
@@ -83,6 +84,7 @@ def fit_bids(
     """
     options: dict[str, Any] = {"lr": lr, "noise": noise, "straight_through": straight_through}
     priced_market(model)
+    check_trainable(model)
     data = Batches(batches, max(checks.whole("steps", steps, 2), CALIBRATION_BATCHES))
     fit(Task(model, data, forward, loss, target_compute), steps, **options)
     return model
@@ -144,8 +146,7 @@ def fit(
         if not optimizer.state and target < 1:
             raise ValueError(
                 "The loss never depended on which experts ran, so the bids learned nothing. Check "
-                "the loss, that the experts are trained, that batches reach them, and that "
-                "gradients aren't off, as in torch.inference_mode()."
+                "the loss, that the experts are trained, and that batches reach them."
             )
         for student in students:
             student.hand_over()

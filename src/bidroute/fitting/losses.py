@@ -25,8 +25,10 @@ def distances(kind: str, model: nn.Module, run: Callable[[], Any], teacher: Any)
     ours, theirs = (real(main_tensor(t)).float() for t in (output, teacher))
     if not _is_distribution(kind, output):
         return (ours - theirs).square().mean(-1).flatten()
-    apart = F.kl_div(ours.log_softmax(-1), theirs.softmax(-1), reduction="none")
-    return apart.sum(-1).flatten()
+    odds = theirs.softmax(-1)
+    # A class that the teacher rules out, as by a logit of -inf, adds nothing.
+    apart = F.kl_div(ours.log_softmax(-1).where(odds != 0, 0), odds, reduction="none")
+    return apart.sum(-1).flatten().clamp(min=0)  # Rounding can take a sum near zero below it.
 
 
 def random_direction(kind: str, model: nn.Module, run: Callable[[], Any]) -> Tensor:
@@ -48,10 +50,10 @@ def _is_distribution(kind: str, output: Any) -> bool:
 
 
 def main_tensor(output: Any) -> Tensor:
-    """An output's logits, or else its first floating-point tensor."""
-    for tensor in tree_leaves([field(output, "logits"), output]):
-        if isinstance(tensor, Tensor) and tensor.is_floating_point():
-            return tensor
+    """An output's logits, or else its first floating-point tensor. A scalar, as a loss, is last."""
+    leaves = tree_leaves([field(output, "logits"), output])
+    if tensors := [t for t in leaves if isinstance(t, Tensor) and t.is_floating_point()]:
+        return next((t for t in tensors if t.ndim), tensors[0][None])
     raise TypeError(
         f"The model's output, a {type(output).__name__}, holds no floating-point tensor. Pass a "
         "forward that returns one."

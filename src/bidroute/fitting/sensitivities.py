@@ -85,7 +85,7 @@ def _observe(
     if not direction.requires_grad:
         raise ValueError(
             "The model's output doesn't depend on its blocks. Neither it nor forward may detach "
-            "them, and gradients must not be off, as in torch.inference_mode()."
+            "them, or switch gradients off."
         )
     grads = torch.autograd.grad(direction, [x for _, x, _ in calls], materialize_grads=True)
     norms = [grad.float().norm(dim=-1, keepdim=True) for grad in grads]

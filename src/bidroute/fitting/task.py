@@ -9,6 +9,7 @@ from torch import nn
 
 from bidroute._utils.batches import Batches, Forward
 from bidroute._utils.probing import evaluating, frozen, uncompiled
+from bidroute._utils.rejections import call_theirs
 
 
 class Task(NamedTuple):
@@ -23,7 +24,7 @@ class Task(NamedTuple):
     def run(self, batch: Any) -> Any:
         """The model's output in eval mode, with no gradients."""
         with torch.no_grad(), evaluating(self.model.modules()):
-            return self.forward(self.model, batch)
+            return call_theirs(self.forward, self.model, batch)
 
     @contextmanager
     def training(self) -> Iterator[None]:

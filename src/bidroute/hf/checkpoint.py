@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -16,7 +18,6 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import cached_file
 
 from bidroute.hf.matching import Samples
 from bidroute.layers import records
@@ -64,7 +65,8 @@ class Checkpoint:
         self.source = source
         self.variant: str | None = options.get("variant")
         self.hub = {name: options[name] for name in HUB_OPTIONS if name in options}
-        path = self._find(with_variant(ROUTING_NAME, self.variant))
+        self._unreachable: set[str] = set()  # files that the hub may or may not have
+        path = self._find(ROUTING_NAME)
         self.routing = None if path is None else RoutingFile.read(path)
 
     def weights(self, model: PreTrainedModel) -> tuple[dict[str, Tensor], bool]:
@@ -85,21 +87,44 @@ class Checkpoint:
                 state[key if key in own and renamed not in own else renamed] = tensor
         return state, len(state) == len(saved)
 
+    def check_reached(self, name: str) -> None:
+        """Raise if the file of this name was not found because the hub could not be asked."""
+        if name in self._unreachable:
+            raise OSError(
+                f"The cache has no {with_variant(name, self.variant)} of {self.source}, and the "
+                "hub is out of reach or offline mode is on. Load the model with bidroute.hf once "
+                "while online: a stock loader doesn't fetch the routing."
+            )
+
     def _files(self) -> list[str]:
         """As transformers does, prefer a single file to shards."""
-        if single := self._find(with_variant(SAFE_WEIGHTS_NAME, self.variant)):
+        if single := self._find(SAFE_WEIGHTS_NAME):
             return [single]
-        index = self._find(with_variant(SAFE_WEIGHTS_INDEX_NAME, self.variant))
+        index = self._find(SAFE_WEIGHTS_INDEX_NAME)
         if index is None:
+            self.check_reached(SAFE_WEIGHTS_NAME)
             raise FileNotFoundError(f"{self.source} has no weights that save_pretrained wrote")
         shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
-        return [str(cached_file(self.source, shard, **self.hub)) for shard in sorted(shards)]
+        return [self._fetch(shard) for shard in sorted(shards)]
 
     def _find(self, name: str) -> str | None:
-        path: str | None = cached_file(
-            self.source, name, _raise_exceptions_for_missing_entries=False, **self.hub
-        )
-        return path
+        """None if there is no such file, or if the hub is out of reach and the cache has none."""
+        try:
+            return self._fetch(with_variant(name, self.variant))
+        except LocalEntryNotFoundError:
+            self._unreachable.add(name)
+        except RemoteEntryNotFoundError, FileNotFoundError:
+            pass
+        return None
+
+    def _fetch(self, name: str) -> str:
+        if Path(self.source).is_dir():
+            path = Path(self.source, self.hub.get("subfolder") or "", name)
+            path.stat()  # It raises if the file is missing.
+            return str(path)
+        options = {key: value for key, value in self.hub.items() if key != "proxies"}  # now unused
+        found: str = hf_hub_download(str(self.source), name, **options)
+        return found
 
 
 def with_variant(name: str, variant: str | None) -> str:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from bidroute._utils import checks
 from bidroute._utils.batches import Batches, Forward, call
 from bidroute._utils.precision import without_autocast
-from bidroute._utils.probing import evaluating, frozen, uncompiled
+from bidroute._utils.probing import check_trainable, evaluating, frozen, uncompiled
 from bidroute._utils.progress import progress, say
 from bidroute.fitting.losses import distance, random_direction
 from bidroute.hf.gate import PricedGate
@@ -62,6 +62,7 @@ def fit_gates(
     gates = {name: layer for name, layer in layers if isinstance(layer, PricedGate)}
     if len(gates) < len(layers):
         raise ValueError("fit_gates is for a model from swap_experts. For others, use fit_bids.")
+    check_trainable(model)
     market = Market(model)
     target = market.check_budget("target_compute", target_compute)
     sample = Batches(batches, checks.whole("max_batches", max_batches, 2)).sample(max_batches)
@@ -188,7 +189,7 @@ def _observe(
     if not direction.requires_grad:
         raise ValueError(
             "The model's output doesn't depend on its experts. Neither it nor forward may detach "
-            "it, and gradients must not be off, as in torch.inference_mode()."
+            "it, or switch gradients off."
         )
     grads = torch.autograd.grad(direction, [args[2] for _, args in calls], materialize_grads=True)
     for (name, (x, index, weights, first)), grad, decision in zip(

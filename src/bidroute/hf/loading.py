@@ -106,6 +106,7 @@ def whole_state(
         state |= _entries(stock, tensors)
     routing = checkpoint.routing.state if checkpoint.routing else {}
     if not routing and not records.read_all(state):
+        checkpoint.check_reached(ROUTING_NAME)
         raise ValueError(
             f"{checkpoint.source} has no routed layers, and no {ROUTING_NAME}. Copy the whole "
             "folder that save_pretrained wrote, or use a stock model and its loader."

@@ -4,7 +4,6 @@ It wraps `forward` and `generate` for as long as it listens, since their argumen
 to the code that makes them.
 """
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from transformers import LogitsProcessorList
 
 from bidroute._torch import tree_map_only
-from bidroute._utils.wrapping import by_name, wrap_forward
+from bidroute._utils.wrapping import arguments_of, by_name, wrap_forward
 
 Batch = dict[str, Any]
 # The entries that a batch for `generate` has beside the model's arguments.
@@ -142,7 +141,7 @@ def _prompted(model: nn.Module, inputs: Batch, ids: Tensor, prompt: int) -> Batc
     mask = torch.ones_like(ids)
     mask[:, :prompt] = inputs.get("attention_mask", 1)
     batch = {"input_ids": ids, "attention_mask": mask}
-    if "position_ids" in inspect.signature(model.forward).parameters:
+    if "position_ids" in arguments_of(model.forward):
         batch["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
     return batch
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+from annotationlib import Format
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -33,7 +34,7 @@ def save_pretrained(
     save: Callable[..., Any], model: PreTrainedModel, *args: Any, **kwargs: Any
 ) -> Any:
     """Have transformers' `save` write the stock form of `model`, and add the routing."""
-    call = inspect.signature(save).bind(model, *args, **kwargs)
+    call = inspect.signature(save, annotation_format=Format.FORWARDREF).bind(model, *args, **kwargs)
     call.apply_defaults()
     given, folder = call.arguments["state_dict"], Path(call.arguments["save_directory"])
     if getattr(model, "_hf_peft_config_loaded", False) or folder.is_file():
@@ -59,13 +60,13 @@ def save_pretrained(
 
     names = ROUTING_NAME, SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME
     beside, single, index = (folder / with_variant(n, call.arguments["variant"]) for n in names)
-    before = _version(single), _version(index)
+    before = _last_write(single), _last_write(index)
 
     @functools.cache
     def finish() -> None:
         if not model.should_save_on_this_rank(call.arguments["is_main_process"]):
             return
-        if _version(single) == before[0] and _version(index) != before[1]:
+        if _last_write(single) == before[0] and _last_write(index) != before[1]:
             single.unlink(missing_ok=True)  # An earlier save's, which loaders prefer to shards.
         if routing is not None:
             routing.write(beside)
@@ -160,5 +161,5 @@ def _guard(path: Path, config: PreTrainedConfig) -> None:
     path.write_text(json.dumps(saved, indent=2, sort_keys=True) + "\n")
 
 
-def _version(path: Path) -> tuple[int, int] | None:
+def _last_write(path: Path) -> tuple[int, int] | None:
     return (path.stat().st_mtime_ns, path.stat().st_ino) if path.exists() else None

@@ -9,7 +9,7 @@ from typing import Any
 import bidroute
 from bidroute._utils import checks
 from bidroute._utils.batches import Batches
-from bidroute._utils.clock import now
+from bidroute._utils.clock import devices_of, now
 from bidroute._utils.probing import evaluating
 from bidroute._utils.progress import say
 from bidroute.conversion.comparing import checked_trial
@@ -51,7 +51,7 @@ def speed_up[X](
         time_limit: Seconds, with the recording.
         options: Others of `bidroute.speed_up`. A `metric` gets the model that `x` runs.
     """
-    front, start = frontend(x, processor, call_options or {}), now()
+    front, start = frontend(x, processor, call_options or {}), now(())
     check_request(front.model, max_loss, _checked(bidroute.speed_up, options)["routes"])
     batches = _record(front, samples, _RECORDING_TIME * checks.number("time_limit", time_limit))
     if len(batches) < 2:
@@ -59,7 +59,7 @@ def speed_up[X](
             f"The samples make one batch of up to {front.batch_size}, and it takes at least two. "
             "Pass a few hundred."
         )
-    left = max(time_limit - (now() - start), 0)
+    left = max(time_limit - (now(()) - start), 0)
     bidroute.speed_up(
         front.model, batches, max_loss, time_limit=left, **_how(front, batches) | options
     )
@@ -97,19 +97,19 @@ def _record(front: Frontend, samples: Iterable[Any], seconds: float) -> list[Bat
     drawn = Batches(samples, _MOST_SAMPLES, "samples").sample(_MOST_SAMPLES)
     random.Random(0).shuffle(drawn)
     say("Recording the model's calls")
-    size = front.batch_size
+    size, devices = front.batch_size, devices_of(front.model)
     # The first batch may flatter the pace. Then the calls so far have to do.
-    deadline = now() + 2 * seconds
+    deadline = now(devices) + 2 * seconds
 
     def check() -> None:
-        if len(batches) >= _FEWEST_BATCHES * 4 and now() > deadline:
+        if len(batches) >= _FEWEST_BATCHES * 4 and now(devices) > deadline:
             raise OutOfTime
 
     with evaluating(front.model.modules()), recording(front.model, check) as batches:
         front.run(drawn[:1])  # The first call is slow.
-        start = now()
+        start = now(devices)
         front.run(drawn[:size])
-        count = max(int(seconds / (now() - start + 1e-9)), _FEWEST_BATCHES)
+        count = max(int(seconds / (now(devices) - start + 1e-9)), _FEWEST_BATCHES)
         batches.clear()
         # In one call, since a front end may sort its samples by length.
         with suppress(OutOfTime):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from bidroute._torch import keystr, tree_leaves_with_path
 from bidroute._utils.batches import Forward
+from bidroute._utils.rejections import InputError
 from bidroute._utils.wrapping import by_name
 from bidroute.fitting.losses import field, main_tensor
 from bidroute.layers.alignment import real_tokens
@@ -17,8 +18,8 @@ _IGNORED_LABEL = -100
 _INCIDENTAL = "loss", "hidden_state", "attentions", "past_key_values", "router_logits", "cache"
 
 
-class Unjudgeable(ValueError):
-    """No measure covers all of this output."""
+class Unjudgeable(InputError):
+    """No measure can be taken of this output."""
 
 
 def kind_of(model: nn.Module, output: Any) -> str | None:
@@ -67,6 +68,7 @@ def with_padding(
 def answers(kind: str, output: Any, real: Tensor | None) -> tuple[Tensor, Tensor]:
     """The rows [n, C] that a measure takes, in float32, and the sample [n] that each belongs to."""
     values = main_tensor(output).float()
+    present = real.any(1) if real is not None and real.ndim == 2 else None  # for each sample
     if kind == "spans":
         if field(output, "end_logits") is None:
             raise ValueError('kind="spans" needs an output with start_logits and end_logits.')
@@ -90,6 +92,8 @@ def answers(kind: str, output: Any, real: Tensor | None) -> tuple[Tensor, Tensor
     samples = samples.expand(values.shape[:-1])
     if real is not None and values.ndim > 2 and values.shape[:2] == real.shape:
         values, samples = (t[real.to(t.device)] for t in (values, samples))
+    elif present is not None and len(values) == len(present):
+        values, samples = (t[present.to(t.device)] for t in (values, samples))
     return values.reshape(-1, values.shape[-1]), samples.flatten()
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from bidroute._utils.batches import Forward
-from bidroute._utils.clock import seconds
+from bidroute._utils.clock import devices_of, seconds
 from bidroute._utils.probing import count_flops
 from bidroute._utils.progress import say
 from bidroute.judging.answers import kind_of
@@ -80,9 +80,11 @@ class Bench:
             [], f"Loss is {basis}. FLOPs and time{place} are means of a few batches."
         )
 
+        self._devices: set[torch.device] = set()  # of all that has been entered
         self._stock = self.entered(stock, routed=False)(None)
         self._stock.serve(batches[0])
-        self._seconds = max(seconds(self._stock.serve, batches[len(batches) // 2]), 1e-6)
+        middle = batches[len(batches) // 2]
+        self._seconds = max(seconds(self._stock.serve, middle, self._devices), 1e-6)
         counted = min(max(int(_GLANCE[0] / self._seconds), 1), len(batches), 8)
         self._counted = batches[len(batches) // counted // 2 :: len(batches) // counted][:counted]
         loss = Loss(0) if trial.runtime == "torch" else self._loss(self._stock)
@@ -96,6 +98,7 @@ class Bench:
     def entered(self, model: nn.Module, routed: bool = True) -> Callable[[Any], _Entrant]:
         """Put `model` in the runtime. The result takes a budget, and leaves the dial there."""
         forward, serve, runtime = self.trial.forward, self.trial.serve, self.trial.runtime
+        self._devices.update(devices_of(model))
         session = None if runtime == "torch" else self._exported(model, routed)
 
         def at(compute: float | None) -> _Entrant:
@@ -119,7 +122,7 @@ class Bench:
         rows = self.table.rows
         # A batch that takes microseconds needs no seconds of repeats.
         least = min(effort[0], 100 * effort[1] * self._seconds)
-        pace = race(self._stock.serve, entrant.serve, self.batches, least, effort[1])
+        pace = race(self._stock.serve, entrant.serve, self.batches, self._devices, least, effort[1])
         index = rows.index(row)
         rows[index] = row._replace(speed_up=pace.stock / pace.ours)
         # Each race has its own batches and moment, so all rows take the scale of the best one.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from bidroute._utils.batches import Forward
 from bidroute._utils.progress import progress
-from bidroute.judging.answers import answers, with_padding
+from bidroute.judging.answers import Unjudgeable, answers, with_padding
 from bidroute.judging.measures import OF_ODDS, OF_TOKENS, OF_VECTORS, Odds, labels
 
 Run = Callable[[Any], Any]  # from a batch to an output
@@ -61,7 +61,7 @@ class Judge:
             output, real = with_padding(stock, forward, batch, mask)
             values, samples = answers(kind, output, real)
             if values.isnan().any():
-                raise ValueError("The stock model's output has a NaN in it. Check batches.")
+                raise Unjudgeable("The stock model's output has a NaN in it. Check batches.")
             kept = Odds.of(values) if kind in OF_TOKENS else values
             found.append(_Reference(batch, real, samples + self.samples, kept))
             self.samples += int(samples.max()) + 1 if len(samples) else 0
@@ -77,7 +77,7 @@ class Judge:
         self._references = found
         self.rows = sum(len(each.samples) for each in self._references)
         if not self.rows:
-            raise ValueError("The held-out batches are all padding.")
+            raise Unjudgeable("The held-out batches are all padding.")
 
     @cached_property
     def resolution(self) -> float:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bidroute._utils.clock import now, seconds
+from bidroute._utils.clock import Devices, devices_of, now, seconds
 from bidroute.judging.judge import Run
 
 # The modules with which a part of a model starts, and the one with which it ends.
@@ -26,16 +26,18 @@ class Pace(NamedTuple):
     ours: float
 
 
-def race(stock: Run, ours: Run, batches: list[Any], least: float, fewest: int) -> Pace:
+def race(
+    stock: Run, ours: Run, batches: list[Any], devices: Devices, least: float, fewest: int
+) -> Pace:
     """Time at least `fewest` pairs of calls, for at least `least` seconds."""
     times: dict[int, list[tuple[float, float]]] = defaultdict(list)
-    deadline = now() + least
+    deadline = now(devices) + least
     for done, index in enumerate(_scattered(len(batches))):
-        if done >= fewest and now() > deadline:
+        if done >= fewest and now(devices) > deadline:
             break
         # Whoever goes second finds the batch in cache.
         order = (stock, ours)[:: -1 if done % 2 else 1]
-        first, second = (seconds(run, batches[index]) for run in order)
+        first, second = (seconds(run, batches[index], devices) for run in order)
         times[index].append((second, first) if done % 2 else (first, second))
     totals = (
         sum(median(pair[side] for pair in each) for each in times.values()) for side in (0, 1)
@@ -57,21 +59,22 @@ def savings(
     spent: list[dict[str, float]] = [defaultdict(float), defaultdict(float)]
     shapes: dict[str, set[torch.Size]] = defaultdict(set)
     starts: dict[str, float] = {}
+    devices = {device for model in models for device in devices_of(model)}
 
     def enter(name: str, _: nn.Module, args: tuple[Any, ...]) -> None:
         shapes[name].update(
             each.shape for each in args[:1] if isinstance(each, Tensor) and not each.is_nested
         )
-        starts.setdefault(name, now())
+        starts.setdefault(name, now(devices))
 
     def leave(side: int, name: str, *_: object) -> None:
-        spent[side][name] += now() - starts.pop(name)
+        spent[side][name] += now(devices) - starts.pop(name)
 
     whole = 0.0
 
     def timed_stock(batch: Any) -> None:
         nonlocal whole
-        whole += seconds(partial(serve, models[0]), batch)
+        whole += seconds(partial(serve, models[0]), batch, devices)
 
     serve(models[1], batches[0])  # It may compile a kernel.
     with ExitStack() as hooks:
@@ -81,7 +84,7 @@ def savings(
                     hooks.enter_context(first.register_forward_pre_hook(partial(enter, name)))
                 hook = partial(leave, side, name)
                 hooks.enter_context(model.get_submodule(last).register_forward_hook(hook))
-        race(timed_stock, partial(serve, models[1]), batches, least, 2)
+        race(timed_stock, partial(serve, models[1]), batches, devices, least, 2)
     alike: dict[object, list[str]] = defaultdict(list)
     for name in spans:
         alike[re.sub(r"\d+", "", name), frozenset(shapes[name])].append(name)

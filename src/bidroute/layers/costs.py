@@ -15,6 +15,7 @@ from torch.compiler import is_exporting
 from bidroute._torch import parameters_of
 from bidroute._utils.precision import constant
 from bidroute._utils.probing import modules_in, probe
+from bidroute._utils.rejections import Rejection
 from bidroute.experts import ExpertList, Experts
 from bidroute.layers.base import RoutedLayer, nested_layers
 from bidroute.layers.stopwatch import timed_costs
@@ -92,9 +93,9 @@ class CostMeter:
                 "Experts that hold routed layers cannot be timed, since their time depends on the "
                 "price. Time the inner layers instead."
             )
-        try:
+        with Rejection() as rejection:
             costs = timed_costs(self.inner, batch)
-        except (RuntimeError, IndexError, AssertionError) as error:
+        if error := rejection.error:
             raise ValueError(
                 f"Cannot time the experts on a batch of shape {list(batch.shape)}: {error}\n"
                 "Pass a batch like the layer's input."

@@ -1,6 +1,5 @@
 """Brings a model's padding mask to layers that its blocks call as `mlp(x)`."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,7 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bidroute._utils.wrapping import positional_names, unwrap_forward, wrap_forward, wrapper_of
+from bidroute._utils.wrapping import (
+    arguments_of,
+    positional_names,
+    unwrap_forward,
+    wrap_forward,
+    wrapper_of,
+)
 from bidroute.layers.alignment import Side, lined_up, marks_padding, real_tokens
 from bidroute.layers.base import BoundMask, RoutedLayer, routed_layers
 from bidroute.layers.carrier import Carrier
@@ -112,7 +117,7 @@ def mask_scopes(
         # The mask of a speech or vision tower, if it has one, doesn't count its items.
         if getattr(scope, "main_input_name", "input_ids") != "input_ids":
             continue
-        parameters = inspect.signature(scope.forward).parameters
+        parameters = arguments_of(scope.forward)
         if own in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
             scopes.setdefault((path, own), []).append(name.removeprefix(path).lstrip("."))
         elif not guess:
@@ -156,19 +161,29 @@ def known_layout(scope: nn.Module, argument: str) -> bool | None:
 
 @contextmanager
 def real_positions(model: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
-    """Yield a function that drops an output's padding, as the last layer with its tokens saw it."""
+    """Yield a function that drops an output's padding, as the last layer with its tokens saw it.
+
+    Of an output with a row for each sample, it drops the samples that are all padding.
+    """
     seen: dict[tuple[int, ...], Tensor | None] = {}  # by the shape of the items
+    samples: dict[int, Tensor] = {}  # whether each has a real token, by their number
 
     def note(layer: RoutedLayer, decision: Decision) -> None:
         if layer.length_first and decision.real is not None:
             seen[tuple(decision.shape)[::-1]] = decision.real.view(*decision.shape).T
         elif not layer.stated_mask.values:  # Else its items may have been rearranged.
             seen[tuple(decision.shape)] = decision.real
+        # Only a layer that joins tokens is sure to report them batch first.
+        if (carriers := layer.carriers(decision)) is not None:
+            samples[len(carriers)] = (carriers >= 0).any(1)
 
     def select(output: Tensor) -> Tensor:
         shape = output.shape[:2]
         real = seen.get(shape, seen.get((shape.numel(),))) if output.ndim > 2 else None
-        return output if real is None else output.flatten(0, 1)[real.flatten().to(output.device)]
+        if real is not None:
+            return output.flatten(0, 1)[real.flatten().to(output.device)]
+        real = samples.get(len(output))
+        return output if real is None else output[real.to(output.device)]
 
     with ExitStack() as stack:
         for layer in routed_layers(model).values():

@@ -12,6 +12,7 @@ from torch.compiler import is_exporting
 from bidroute._torch import children_of, has_hooks
 from bidroute._utils.exporting import refuse_recording
 from bidroute._utils.rebuilding import describe
+from bidroute._utils.rejections import InputError, Rejection
 from bidroute._utils.wrapping import positional_names
 from bidroute.experts import ExpertList, Experts
 from bidroute.experts.modules import zeros_from
@@ -82,9 +83,9 @@ class MixtureOfExperts(RoutedLayer):
         self.router = router
         self.shared = shared
         self.pool = pool
-        try:
+        with Rejection() as rejection:
             self.meter.costs()
-        except (RuntimeError, IndexError, AssertionError, ValueError) as error:
+        if error := rejection.error:
             raise ValueError(
                 f"Cannot measure costs on an input of shape {[1, *usual.shape]}: {error}\n{REMEDY}"
             ) from error
@@ -346,7 +347,7 @@ class MixtureOfExperts(RoutedLayer):
             router.check(route_on)
         shape = route_on.shape[:-1]
         if x.shape[: len(shape)] != shape:
-            raise ValueError(
+            raise InputError(
                 f"The router's features have shape {list(route_on.shape)}, so x must start with "
                 f"the dimensions {list(shape)}, got {list(x.shape)}"
             )
@@ -389,7 +390,7 @@ def _run_shared(shared: nn.Module, like: Tensor, samples: Tensor) -> Tensor:
         return zeros_from(shared.parameters(), (0, *like.shape[1:]), like.dtype, like.device)
     out: Tensor = shared(samples)
     if out.shape[1:] != like.shape[1:]:
-        raise ValueError(
+        raise InputError(
             f"The shared expert returned shape {list(out.shape)}, expected {list(like.shape)} "
             "like the routed experts"
         )

@@ -7,20 +7,21 @@ import torch
 from torch import Tensor
 
 from bidroute._torch import tree_map
+from bidroute._utils.rejections import InputError
 
 
 def real_items(mask: Tensor, shape: torch.Size) -> Tensor:
     """Check a user's mask for items of this shape, and return it flat and boolean."""
     if not isinstance(mask, Tensor) or mask.shape != shape:
         got = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
-        raise ValueError(f"mask must have one entry an item, shape {list(shape)}, got {got}")
+        raise InputError(f"mask must have one entry an item, shape {list(shape)}, got {got}")
     return as_real(mask).flatten()
 
 
 def as_real(mask: Tensor) -> Tensor:
     """A user's mask as booleans."""
     if mask.is_floating_point() and not torch.compiler.is_compiling() and (mask < 0).any():
-        raise ValueError(
+        raise InputError(
             "mask must be 1 for real items and 0 for padding, got negative entries. For an "
             "additive attention mask, pass mask == 0."
         )

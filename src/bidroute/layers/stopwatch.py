@@ -52,11 +52,13 @@ def _least_seconds(runs: Sequence[Callable[[Tensor], object]], x: Tensor) -> lis
     """The runs take turns. Other work on the machine only ever adds time, so the least counts."""
 
     def one_round() -> list[float]:
-        return [seconds(run, x.clone()) for run in runs]  # An expert may write to its input.
+        return [
+            seconds(run, x.clone(), [x.device]) for run in runs
+        ]  # An expert may write to its input.
 
     one_round()  # It may compile a kernel.
     rounds: list[list[float]] = []
-    deadline = now() + _SECONDS_EACH * len(runs)
-    while len(rounds) < _FEWEST_ROUNDS or now() < deadline:
+    deadline = now([x.device]) + _SECONDS_EACH * len(runs)
+    while len(rounds) < _FEWEST_ROUNDS or now([x.device]) < deadline:
         rounds.append(one_round())
     return [min(times) for times in zip(*rounds, strict=True)]

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from bidroute._torch import assume
 from bidroute._utils.batches import Forward, call
 from bidroute._utils.probing import evaluating, uncompiled
+from bidroute._utils.rejections import call_theirs
 from bidroute.layers.tokens import TokenAuction
 from bidroute.layers.tokens.rounds import ROUND_TOKENS
 from bidroute.onnx.assumptions import assumed_sizes
@@ -120,7 +121,7 @@ class _Graph(nn.Module):
         self.model, self.names = model, names
         self.greatest: dict[Place, float] = {}  # of the sizes that are free
         # In a closure, or the export would take the batch's tensors for this module's state.
-        self.call = lambda given: forward(model, mapped(batch, given.get, "input"))
+        self.call = lambda given: call_theirs(forward, model, mapped(batch, given.get, "input"))
 
     def run(self, *inputs: Tensor) -> Any:
         with budget(self.model, inputs[-1]) if len(inputs) > len(self.names) else nullcontext():

@@ -13,6 +13,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from bidroute._utils.rejections import Rejection
+
 Place = tuple[int, int]  # an input, and one of its dimensions
 
 
@@ -21,13 +23,9 @@ def runs(run: Callable[..., object], inputs: list[Tensor], sizes: dict[Place, in
     resized = list(inputs)
     for (index, dim), size in sizes.items():
         resized[index] = _resized(resized[index], dim, size)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            run(*(t.clone() for t in resized))
-    except RuntimeError, ValueError, IndexError, AssertionError:
-        return False
-    return True
+    with Rejection() as rejection, warnings.catch_warnings(action="ignore"):
+        run(*(t.clone() for t in resized))
+    return not rejection
 
 
 def several(run: Callable[..., object], inputs: list[Tensor]) -> list[Tensor]:

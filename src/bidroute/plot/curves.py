@@ -56,7 +56,7 @@ def expert_usage(won: Tensor, labels: Tensor, names: Sequence[str] | None = None
     size = min(3.5 + 0.5 * won.shape[1], 16), min(1.5 + 0.3 * len(names), 16)
     figure = Figure(size, layout="constrained")
     axes = figure.subplots()
-    image = axes.imshow(shares, aspect="auto", vmin=0)
+    image = axes.imshow(shares.numpy(), aspect="auto", vmin=0)
     axes.set_yticks(range(len(names)), map(_text, names))
     axes.set_xlabel("expert")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

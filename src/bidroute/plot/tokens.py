@@ -74,7 +74,7 @@ def _draw_patches(axes: Axes, image: Any, carriers: Tensor) -> None:
     for carrier in grid.unique():
         if (grid == carrier).sum() > 1:
             pixels = pixels.where(owners[..., None] != carrier, pixels[owners == carrier].mean(0))
-    axes.imshow(pixels, extent=(0, columns, rows, 0))
+    axes.imshow(pixels.numpy(), extent=(0, columns, rows, 0))
     walls = [[(x + 1, y), (x + 1, y + 1)] for y, x in grid.diff(dim=1).nonzero().tolist()]
     walls += [[(x, y + 1), (x + 1, y + 1)] for y, x in grid.diff(dim=0).nonzero().tolist()]
     axes.add_collection(LineCollection(walls, colors="white", linewidths=0.6))
@@ -84,7 +84,10 @@ def _draw_frames(axes: Axes, spectrogram: Any, carriers: Tensor) -> None:
     """Below the spectrogram, the share of a token that each moment has kept."""
     tokens = len(carriers)
     axes.imshow(
-        spectrogram.detach().cpu().float(), origin="lower", aspect="auto", extent=(0, tokens, 0, 3)
+        spectrogram.float().numpy(force=True),
+        origin="lower",
+        aspect="auto",
+        extent=(0, tokens, 0, 3),
     )
     shares = (1 / _sizes(carriers)).where(carriers >= 0, 0)
     axes.stairs((shares - 1.1).tolist(), range(tokens + 1), baseline=-1.1, fill=True)

@@ -11,6 +11,7 @@ from torch.types import Device
 from bidroute._utils import checks
 from bidroute._utils.precision import FullPrecisionBuffers, without_autocast
 from bidroute._utils.rebuilding import Rebuildable
+from bidroute._utils.rejections import InputError
 from bidroute._utils.threads import PerThread
 
 
@@ -88,7 +89,7 @@ class Router(FullPrecisionBuffers, Rebuildable):
     def check(self, x: Tensor) -> None:
         """Raise unless `x` holds features for this router."""
         if x.shape[-1:] != (self.dim,):
-            raise ValueError(
+            raise InputError(
                 f"{type(self).__name__} expected features of shape [..., {self.dim}], got "
                 f"{list(x.shape)}. Build it with the size of the last dimension, or give the "
                 "layer a pool or route_on that makes such features."

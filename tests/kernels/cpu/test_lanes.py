@@ -146,9 +146,10 @@ if __name__ == "__main__":
     from bidroute.kernels.cpu import host
 
     host.LANES, host.REGISTERS, host.PAIRS = map(int, sys.argv[1:])
-    from bidroute.kernels.cpu import launch, matrices, passes, slots
+    from bidroute.kernels.cpu import launch, matrices, passes, slots, threads
 
-    passes._WAVE_BYTES_A_THREAD, passes._THREAD_FLOPS = 1 << 14, 1  # so that small jobs are cut up
+    # So that small jobs are cut up.
+    passes._WAVE_BYTES_A_THREAD, threads._OPENMP_FLOPS, threads._POOL_FLOPS = 1 << 14, 1, 1
     values_and_gradients_match_the_reference()
     int8_values_match_the_reference()
     with pytest.raises(RuntimeError, match="failed"):  # The checks are on: this table is too short.

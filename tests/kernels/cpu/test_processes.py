@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import get_context
 
@@ -13,7 +14,7 @@ from kernel_cases import case, job_of, with_gradients
 
 from bidroute.kernels import feed_forward
 from bidroute.kernels.choice import choose
-from bidroute.kernels.cpu import threads
+from bidroute.kernels.cpu import missing, threads
 
 pytest.importorskip("numba")
 pytestmark = pytest.mark.own_device
@@ -58,14 +59,30 @@ def test_many_callers_at_once_get_their_own_results(openmp, monkeypatch):
     expected = [train(*each) for each in cases]
     if not openmp:
         monkeypatch.setattr(threads, "_openmp", lambda: None)
+        monkeypatch.setattr(threads, "_POOL_FLOPS", 1)
     with ThreadPoolExecutor(4) as pool:
         assert_same(list(pool.map(lambda each: train(*each), cases * 3)), expected * 3)
+
+
+def test_without_openmp_threads_last_and_small_jobs_get_none(monkeypatch):
+    monkeypatch.setattr(threads, "_openmp", lambda: None)
+    used, run, started, start = set(), threads.run, [], threading.Thread.start
+    monkeypatch.setattr(threads, "run", lambda *args: (used.add(args[-1]), run(*args)))
+    monkeypatch.setattr(threading.Thread, "start", lambda t: (started.append(t), start(t)))
+    train(*case(40, 64, 32, 6, dtype=torch.float32))
+    assert used == {1}
+    large = case(400, 128, 128, 6, dtype=torch.float32)
+    for _ in range(os.process_cpu_count()):  # Each has several steps.
+        train(*large)
+    assert used == {1, 2}
+    assert len(started) <= os.process_cpu_count()
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
 @torch.no_grad()
-def test_a_forked_child_does_not_wait_for_its_parents_threads():
+def test_a_forked_child_does_not_wait_for_its_parents_threads(monkeypatch):
+    monkeypatch.setattr(threads, "_POOL_FLOPS", 1)
     job = job_of(*case(40, 64, 32, 6, dtype=torch.float32))
     expected = feed_forward(job, "numba")
     child = get_context("fork").Process(
@@ -93,22 +110,28 @@ job = Job(one, one > 0, one, Parameters(2 * one[None], 3 * one[None]), "relu")
 """
 
 
-def test_a_later_process_compiles_nothing():
+READ_ONLY = """
+import tempfile
+def refuse(*args, **kwargs): raise PermissionError
+tempfile.TemporaryFile = refuse
+"""
+
+
+@pytest.mark.parametrize("folders", ["", READ_ONLY], ids=["writable", "read-only"])
+def test_a_later_process_compiles_nothing(folders):
     train(*case(4, 4, 4, 2, 100, torch.float32))
-    printed = run_script(f"{LAYER}print(feed_forward(job).item())", NUMBA_DEBUG_CACHE="1")
+    printed = run_script(f"{LAYER}{folders}print(feed_forward(job).item())", NUMBA_DEBUG_CACHE="1")
     assert "data loaded" in printed
     assert "data saved" not in printed
     assert printed.endswith("6.0\n")
 
 
-def test_it_works_with_nowhere_to_keep_the_machine_code():
-    refuse_every_folder = """
-import tempfile
-def refuse(*args, **kwargs): raise PermissionError
-tempfile.TemporaryFile = refuse
-"""
-    script = f"{LAYER}{refuse_every_folder}print(feed_forward(job, 'numba').item())"
-    assert run_script(script, NUMBA_DEBUG_CACHE="1") == "6.0\n"
+def test_a_numba_that_cannot_be_imported_is_not_passed_over_in_silence(monkeypatch, tmp_path):
+    (tmp_path / "numba.py").write_text("raise ImportError('it needs an older NumPy')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "numba")
+    with pytest.warns(UserWarning, match="kernel is off.*older NumPy"):
+        assert "older NumPy" in missing.__wrapped__()
 
 
 def test_without_numba_torch_runs_the_job_and_the_error_names_the_extra():

@@ -6,13 +6,6 @@ import pytest
 def triton_kernels(seeded_on_the_device, monkeypatch):
     """Switch the kernels on, and teach the interpreter to multiply bfloat16."""
     interpreter = pytest.importorskip("triton.runtime.interpreter")
-    old = interpreter.triton.__version__.startswith("3.6.")
-    if (
-        old
-        and interpreter.triton.knobs.runtime.interpret
-        and np.lib.NumpyVersion(np.__version__) >= "2.4.0"
-    ):
-        pytest.skip("Triton 3.6's interpreter needs NumPy below 2.4")
     tl, dot = interpreter.tl, interpreter.InterpreterBuilder.create_dot
 
     def widened(t):

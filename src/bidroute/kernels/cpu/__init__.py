@@ -6,6 +6,7 @@ matrix products, while their operands are in cache. From the bottom up:
     host         what the processor has
     vectors      a vector type for Numba, and the few instructions that Python can't express
     threads      borrows torch's
+    cache        keeps machine code on disk
     launch       compiles a step, and runs it on them
     matrices     views of a tensor's memory
     activations  on vectors
@@ -18,6 +19,8 @@ Importing Numba is slow, so it waits for the first job.
 """
 
 import functools
+import warnings
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -66,8 +69,12 @@ def backward(job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradie
 
 @functools.cache
 def missing() -> str | None:
+    if find_spec("numba") is None:
+        return "it needs Numba, which pip install 'bidroute[cpu]' brings"
     try:
         import numba
-    except ImportError as error:
-        return f"it needs Numba, which pip install 'bidroute[cpu]' brings ({error})"
+    except ImportError as error:  # as beside a NumPy that is too new for it
+        reason = f"Numba cannot be imported ({error}), which pip install -U 'bidroute[cpu]' mends"
+        warnings.warn(f"The fused CPU kernel is off: {reason}.", stacklevel=2)
+        return reason
     return "NUMBA_DISABLE_JIT is set" if numba.config.DISABLE_JIT else None

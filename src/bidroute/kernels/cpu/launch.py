@@ -1,11 +1,9 @@
-"""Compiles a step at its first call, keeps the machine code on disk, and runs it."""
+"""Compiles a step at its first call, and runs it."""
 
 import functools
-import hashlib
 import inspect
 from array import array
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numba
@@ -15,7 +13,8 @@ from numba.core import cgutils
 from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, register_jitable
 
-from bidroute.kernels.cpu import host, threads
+from bidroute.kernels.cpu import threads
+from bidroute.kernels.cpu.cache import cached
 from bidroute.kernels.cpu.vectors import Address, count_up, pointer
 
 CHECKED = bool(numba.config.BOUNDSCHECK)
@@ -124,12 +123,7 @@ class Step:
 
 
 def _cached(build: Any, function: Any, name: str, signature: Any) -> Any:
-    # Numba names its cache after the function, and watches only the file that defines that.
-    function.__qualname__ = f"{name}_{_fingerprint()}"
-    try:
-        return build(signature, cache=True, **_OPTIONS)(function)
-    except RuntimeError, OSError:  # There is nowhere to write the cache.
-        return build(signature, **_OPTIONS)(function)
+    return cached(lambda cache: build(signature, cache=cache, **_OPTIONS)(function), function, name)
 
 
 def _flatten(values: Iterable[Any], numbers: list[int]) -> None:
@@ -162,11 +156,3 @@ def _argument_types(function: Any) -> tuple[Any, ...]:
 def _numba_type(annotation: Any) -> Any:
     simple = {int: types.int64, bool: types.boolean, Address: pointer}
     return simple.get(annotation) or types.NamedTuple(_argument_types(annotation), annotation)
-
-
-@functools.cache
-def _fingerprint() -> str:
-    """Of everything that the machine code depends on and Numba doesn't watch."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    settings = host.LANES, host.REGISTERS, host.PAIRS, CHECKED
-    return hashlib.sha256(repr((sources, settings)).encode()).hexdigest()[:12]

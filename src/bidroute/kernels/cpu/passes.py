@@ -25,12 +25,11 @@ from bidroute.kernels.cpu.matrices import (
     transposed,
 )
 from bidroute.kernels.cpu.products import ROWS, WIDTH
+from bidroute.kernels.cpu.threads import worth
 from bidroute.kernels.job import Gradients, Job, Needs
 
 # A wave's buffers should still be in cache when the next step reads them.
 _WAVE_BYTES_A_THREAD = 4 << 20
-# Less work than this doesn't repay waking a thread.
-_THREAD_FLOPS = 1 << 16
 # Several shares a thread let a fast core make up for a slow one.
 _SHARES_A_THREAD = 8
 
@@ -105,8 +104,7 @@ class _Pass:
         self.x, self.weights = (x if pairs else x.float()).contiguous(), job.weights.float()
         self._lay_out(job.won.contiguous())
 
-        flops = self.edges[-1] * job.parameters.flops
-        threads = min(flops // _THREAD_FLOPS + 1, torch.get_num_threads())
+        threads = worth(self.edges[-1] * job.parameters.flops)
         scratch_bytes = steps.BACKWARD_SCRATCH if backward else steps.FORWARD_SCRATCH
         self._scratch = x.new_empty(threads * scratch_bytes, dtype=torch.uint8)
         scratch = self._scratch.data_ptr(), scratch_bytes

@@ -6,6 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
+from bidroute._torch import assert_on_device
 from bidroute.kernels.activations import ACTIVATIONS
 from bidroute.kernels.gpu import products, tiles
 from bidroute.kernels.gpu.slots import Slots, lay_out, sum_items
@@ -62,9 +63,7 @@ def _lay_out(job: Job) -> Slots:
         size = max(int(job.won.sum()), 1)  # the one host sync
     else:
         size = items * job.max_winners
-        torch._assert_async(
-            (job.won.sum(1) <= job.max_winners).all(), "Over max_winners experts won"
-        )
+        assert_on_device((job.won.sum(1) <= job.max_winners).all(), "Over max_winners experts won")
     if size >= 2**31 - 128:
         raise ValueError(
             f"The Triton kernels take under 2^31 winners, got {size}. Split the batch."

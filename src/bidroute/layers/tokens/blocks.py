@@ -1,11 +1,12 @@
 """Calls a model's own block on other tokens than the model gave it."""
 
-import inspect
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from bidroute._utils.rejections import call_theirs
+from bidroute._utils.wrapping import arguments_of
 from bidroute.layers.alignment import HIDDEN, Side
 
 # What a block calls its auction.
@@ -32,7 +33,7 @@ class Block:
         self.module, self.convention = module, convention
         self.stock = module.forward
         self._config = next((m.config for m in module.modules() if "config" in vars(m)), None)
-        parameters = inspect.signature(type(module).forward).parameters.values()
+        parameters = arguments_of(type(module).forward).values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)][1:]
         self.names = [p.name for p in named]
         self._required = dict.fromkeys(p.name for p in named[1:] if p.default is p.empty)
@@ -50,7 +51,8 @@ class Block:
         """The output for `x` [b, n, D] with `bias` [b, n] on its keys, and what wrapped it."""
         if bias is not None and bias.ndim < self.convention.mask_dims:
             bias = bias[:, None, None]
-        out = self.stock(self.turn(x), **{**self._required, **named, self.convention.mask: bias})
+        named = {**self._required, **named, self.convention.mask: bias}
+        out = call_theirs(self.stock, self.turn(x), **named)
         return self.unwrap(out), out
 
     def unwrap(self, out: Any) -> Tensor:

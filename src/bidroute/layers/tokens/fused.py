@@ -7,6 +7,7 @@ from bidroute.kernels.cpu import tokens as steps
 from bidroute.kernels.cpu.launch import Crew
 from bidroute.kernels.cpu.matrices import Matrix, matrix, pieces
 from bidroute.kernels.cpu.products import WIDTH
+from bidroute.kernels.cpu.threads import worth
 from bidroute.layers.tokens.groups import Group
 from bidroute.layers.tokens.joining import MAX_LOG, Round
 
@@ -65,6 +66,8 @@ class FusedRound(Round):
         return Matrix(tensor.data_ptr(), tensor.numel() // width, width, 4 * width, 4, 4)
 
     def _crew(self, shares: int) -> Crew:
-        threads = min(shares, torch.get_num_threads())
+        samples, length, _ = self.x.shape
+        by_token, _ = self.rules.bidder.flops
+        threads = min(shares, worth(samples * length * by_token + self.x.numel() * length // 2))
         self._scratch = self.x.new_empty(threads * self._scratch_bytes, dtype=torch.uint8)
         return Crew(threads, shares, self._scratch.data_ptr(), self._scratch_bytes)

@@ -1,7 +1,7 @@
 """The auction before one block."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from bidroute._torch import children_of, version_of
 from bidroute._utils.exporting import exporting_in_python, refuse_recording
 from bidroute._utils.precision import without_autocast
+from bidroute._utils.rejections import Rejection
 from bidroute._utils.wrapping import wrap_forward
 from bidroute.layers.base import Bill, RoutedLayer, Spending
 from bidroute.layers.records import Added
@@ -97,7 +98,7 @@ class TokenAuction(RoutedLayer, Added):
         wrap_forward(module, self, undo)
         # Measure now, since sharded weights cannot run outside a pass. If the block cannot run yet,
         # whoever needs its costs will measure them, or get the error.
-        with suppress(RuntimeError, ValueError):
+        with Rejection():
             _ = self.meter.costs
 
     @classmethod
