@@ -1,6 +1,7 @@
 """The fused kernel among threads, forks and unwritable folders."""
 
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -124,6 +125,12 @@ def test_a_later_process_compiles_nothing(folders):
     assert "data loaded" in printed
     assert "data saved" not in printed
     assert printed.endswith("6.0\n")
+
+
+def test_a_step_is_known_to_the_cache_by_its_name_alone():
+    from bidroute.kernels.cpu import steps
+
+    assert pickle.loads(pickle.dumps(steps.up.function)) is steps.up.function
 
 
 def test_a_numba_that_cannot_be_imported_is_not_passed_over_in_silence(monkeypatch, tmp_path):

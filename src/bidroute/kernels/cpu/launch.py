@@ -91,6 +91,9 @@ class Step:
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
+        # Numba's cache knows a worker by this function's pickle. That is the same in every process
+        # only if pickle can find the function by its name.
+        function.__qualname__ += ".function"
         self.function = inlined(function)
 
     def __call__(self, crew: Crew, *arguments: Any) -> None:
