@@ -291,19 +291,28 @@ def output_of(model, batch):
 
 
 @torch.no_grad()
+def unseen(batch):
+    """Another such batch. A price lies on a bid of the first, where rounding picks the winner."""
+    if isinstance(batch, dict):
+        return {name: t if t is _MASK else unseen(t) for name, t in batch.items()}
+    order = torch.randperm(batch.numel(), generator=torch.Generator().manual_seed(2), device="cpu")
+    return batch.flatten()[order].view_as(batch)
+
+
 def behaviour(model, kind):
     """Its output and what that cost, as it stands and at the kind's other budget."""
+    batch = unseen(kind.batch)
     if not isinstance(model, nn.Module):
-        out = model(kind.batch, kind.budget)
+        out = model(batch, kind.budget)
         return {"output": out["logits"] if isinstance(out, dict) else out}
-    found = {"output": output_of(model.eval(), kind.batch)}
+    found = {"output": output_of(model.eval(), batch)}
     if any(isinstance(module, br.RoutedLayer) for module in model.modules()):
         with br.track(model) as usage:
-            output_of(model, kind.batch)
+            output_of(model, batch)
         found["cost"] = torch.tensor([usage.compute, usage.flops])
     if kind.budget is not None:
         with br.budget(model, kind.budget):
-            found["output at the budget"] = output_of(model, kind.batch)
+            found["output at the budget"] = output_of(model, batch)
     return found
 
 
