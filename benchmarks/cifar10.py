@@ -35,6 +35,7 @@ STATIC = [(48, 88), (32, 96), (32, 64), (32, 48), (32, 32)]  # the widths of a t
 FAMILIES = {"fitted": "fitted bids", "static": "static networks"}
 END_TO_END = {"softmax": "bidding, end to end", "topk": "top-1, end to end"}
 TIMED_BUDGETS = [0, 0.035, 0.05, 0.06, 0.075, 0.1, 0.15, 0.3]
+TIMED_CALLS = {256: 4, 1: 200}  # in each round, by the size of a batch
 LEVELS = [0.9, 0.91]
 COSTS = ["M multiply-adds", "ms, batch 256", "ms, batch 1"]
 
@@ -135,10 +136,9 @@ def deployed(model: Static) -> Static:
 
 
 @torch.inference_mode()
-def milliseconds(
-    models: dict[str, nn.Module], images: Tensor, batch: int, calls: int
-) -> dict[str, float]:
+def milliseconds(models: dict[str, nn.Module], images: Tensor, batch: int) -> dict[str, float]:
     """Each model's mean time for a batch. A mean, since few images are dear."""
+    calls = TIMED_CALLS[batch]
 
     def draw() -> Tensor:
         return images[torch.randint(len(images), (calls, batch))].to(DEVICE)
@@ -152,9 +152,9 @@ def milliseconds(
 def timings(models: dict[str, nn.Module], images: Tensor) -> list[dict[str, float]]:
     """At batch 256 and 1. One image can be faster in float32, so the better time counts."""
     wide = {f"{name} in float32": copy.deepcopy(model).float() for name, model in models.items()}
-    single = milliseconds(models | wide, images, batch=1, calls=200)
+    single = milliseconds(models | wide, images, batch=1)
     best = {name: min(single[name], single[f"{name} in float32"]) for name in models}
-    return [milliseconds(models, images, batch=256, calls=4), best]
+    return [milliseconds(models, images, batch=256), best]
 
 
 def compare(models: dict[str, Static], data: image_data.Data, out: Path) -> None:

@@ -1,16 +1,13 @@
 import gc
 import os
-import subprocess
-import sys
 from contextlib import nullcontext
-from pathlib import Path
 
 import mute_telemetry  # noqa: F401
 import pytest
 import torch
 from hypothesis import settings
 
-pytest_plugins = ["deprecations", "made_up_data", "made_up_time"]
+pytest_plugins = ["deprecations", "made_up_data", "made_up_time", "without_onnx"]
 # Importing these registers an accelerator for the whole process, so they run in one of their own.
 collect_ignore = ["devices/made_up_device.py", "devices/workloads.py"]
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -26,6 +23,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("numprocesses"):  # The workers inherit this. Each has one core.
         os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = (
+        "1"  # Or it compiles a program for each instruction set.
+    )
     if config.getoption("--device") == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
     else:
@@ -36,6 +36,10 @@ def pytest_configure(config):
 def pytest_collection_finish():
     """Keep the garbage collector from searching the libraries' million objects again and again."""
     gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
@@ -51,19 +55,3 @@ def seeded_on_the_device(request):
         else nullcontext()
     ):
         yield
-
-
-@pytest.fixture
-def torchrun():
-    """Run a script on two ranks of this machine, and return what it printed."""
-
-    def run(*arguments):
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-        local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
-        command = [*launcher, *local, *map(str, arguments)]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    return run

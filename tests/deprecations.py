@@ -7,7 +7,10 @@ import pytest
 # Not the root logger, since bidroute says more to a program that has a handler there.
 _LOGGERS = "torch", "transformers", "huggingface_hub", "lightning.pytorch"
 # What other libraries cause among themselves.
-_NOT_OURS = ("Calling register_constant() on Enum subclasses",)  # torchao, as it is imported
+_NOT_OURS = (
+    "Calling register_constant() on Enum subclasses",  # torchao, as it is imported
+    "Passing `generation_config` together with",  # Whisper's `generate`, to that of its base class
+)
 
 
 class Collector(logging.Handler):

@@ -6,7 +6,6 @@ from functools import partial
 
 import cifar10
 import cifar10_bidnet
-import conversion
 import datasets
 import language
 import pytest
@@ -51,6 +50,7 @@ def column(printed, name):
 
 def test_cifar10_compares_routed_and_static_networks(images, tmp_path, monkeypatch):
     monkeypatch.setattr(cifar10, "STATIC", [(4, 4), (4, 8)])
+    monkeypatch.setattr(cifar10, "TIMED_CALLS", {256: 1, 1: 2})
     sizes = {"trunk": 4, "guess": 4, "towers": [4, 6], "epochs": 1, "batch_size": 64}
     cifar10.main(cifar10_bidnet.Config(data=str(images), out=tmp_path, **sizes))
     rows = json.loads((tmp_path / "metrics.json").read_text())["models"]
@@ -78,8 +78,11 @@ def test_upcycling_compares_three_families_at_equal_flops(text, tmp_path, monkey
     assert ratio == pytest.approx(1 + upcycling.ROUTERS_SHARE, abs=1e-3)
 
 
+@pytest.mark.onnx
 @pytest.mark.usefixtures("clock")
 def test_conversion_puts_speed_up_beside_onnx_runtime(tmp_path, capsys, monkeypatch):
+    import conversion
+
     monkeypatch.setattr(
         bidroute.hf, "speed_up", partial(bidroute.hf.speed_up, max_loss=0.3, routes=["tokens"])
     )

@@ -14,7 +14,14 @@ PAGES = {
 }
 
 
-@pytest.mark.parametrize("page", [name for name, blocks in PAGES.items() if blocks])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(name, marks=[pytest.mark.onnx] * any("onnx" in block for block in blocks))
+        for name, blocks in PAGES.items()
+        if blocks
+    ],
+)
 def test_a_pages_snippets_run_and_build_a_model(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "page"}

@@ -111,10 +111,11 @@ def test_a_distributed_checkpoint_by_the_steps_in_the_docs(saved, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.onnx] * name.endswith(".onnx")) for name in KINDS],
+)
 def test_each_kind_of_file_opens_with_the_same_outputs_costs_and_dial(name):
-    if name.endswith(".onnx"):
-        pytest.importorskip("bidroute.onnx")
     folder, kind = Path(__file__).parent / "saved" / "format-2-kinds", KINDS[name]
     saved = load_file(folder / "expected.safetensors")
     expected = {key.split(": ")[1]: t for key, t in saved.items() if key.startswith(f"{name}: ")}

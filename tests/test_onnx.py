@@ -5,12 +5,15 @@ import pytest
 import torch
 from architectures import DENSE, text
 from builders import DIM, make_layer, mlp
+from onnxscript import rewriter
+from onnxscript.rewriter.rules.common import slice_split_rule
 from torch import nn
 from torch.testing import assert_close
 from transformers import BatchEncoding
 
 import bidroute
 from bidroute.onnx import Session, export, files
+from bidroute.onnx.settings import hurried
 from bidroute.onnx.shapes import free_sizes
 
 pytestmark = pytest.mark.own_device
@@ -146,3 +149,10 @@ def test_lengths_that_must_be_equal_stay_free(tmp_path):
     session = Session(export(model, text(), tmp_path / "m.onnx"))
     batch = {"input_ids": torch.randint(30, (5, 21)), "attention_mask": torch.ones(5, 21).long()}
     assert_close(session(batch)["logits"], model(**batch).logits)
+
+
+def test_an_export_leaves_out_the_slow_rewrite_and_puts_it_back():
+    rules = rewriter._DEFAULT_REWRITE_RULES
+    with hurried():
+        assert set(rules) - set(rewriter._DEFAULT_REWRITE_RULES) == {slice_split_rule}
+    assert rewriter._DEFAULT_REWRITE_RULES is rules

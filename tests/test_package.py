@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -58,8 +59,9 @@ def test_telemetry_is_off_before_onnx_runtime_starts(bare):
     assert re.findall("telemetry off: .*", bare.stderr) == ["telemetry off: 1"]
 
 
+@pytest.mark.onnx
 def test_the_installed_onnx_runtime_documents_that_switch():
-    privacy = Path(pytest.importorskip("onnxruntime").__file__).with_name("Privacy.md")
+    privacy = Path(find_spec("onnxruntime").origin).with_name("Privacy.md")
     assert "ORT_DISABLE_TELEMETRY=1" in privacy.read_text(encoding="utf-8")
 
 

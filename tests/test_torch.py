@@ -2,6 +2,7 @@
 
 import ast
 import ctypes
+import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -73,7 +74,7 @@ def test_no_other_module_uses_or_overrides_a_private_name_of_torch():
     assert {name: found for name, found in foreign.items() if found} == OF_OTHER_LIBRARIES
     for tree in trees.values():  # Our own names may be torch's too.
         chains = (ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute))
-        assert not [c for c in chains if c.startswith("torch.") and private(c.split("."))]
+        assert not [c for c in chains if re.fullmatch(r"torch[.\w]+", c) and private(c.split("."))]
 
 
 def test_trees_reach_into_the_outputs_of_transformers():

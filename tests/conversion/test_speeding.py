@@ -218,6 +218,7 @@ def test_convert_says_what_it_lost_on_batches_that_it_did_not_fit_on(said):
 
 
 @pytest.mark.own_device
+@pytest.mark.onnx
 def test_the_loss_in_an_int8_runtime_includes_that_of_int8():
     batches = torch.randn(2, 300, 16).unbind()
     model = convert(mlp(), batches, target_compute=0.5, steps=2, num_experts=2)

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -16,9 +15,7 @@ def quiet() -> Iterator[None]:
     before, handlers = logging.root.manager.disable, logging.root.handlers[:]
     logging.disable(max(before, logging.WARNING))
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            yield
+        yield
     finally:
         logging.disable(before)
         logging.root.handlers[:] = handlers  # The quantiser sets up logging, if no one has.

@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bidroute._utils.rejections import Rejection
+from bidroute._utils.rejections import Rejection, call_theirs
 
 Place = tuple[int, int]  # an input, and one of its dimensions
 
@@ -24,7 +24,7 @@ def runs(run: Callable[..., object], inputs: list[Tensor], sizes: dict[Place, in
     for (index, dim), size in sizes.items():
         resized[index] = _resized(resized[index], dim, size)
     with Rejection() as rejection, warnings.catch_warnings(action="ignore"):
-        run(*(t.clone() for t in resized))
+        call_theirs(run, *(t.clone() for t in resized))
     return not rejection
 
 
