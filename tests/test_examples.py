@@ -15,11 +15,13 @@ import hardware
 import image_data
 import language_model
 import pytest
+import small_language_model
 import supermask
 import supermask_networks
 import torch
 from builders import assert_same
 from jsonargparse import auto_cli
+from ranks import script_on_two_ranks
 from supermask_networks import Network
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -131,15 +133,16 @@ def test_data_that_cannot_be_had_says_what_to_do(tmp_path):
         train_bidnet("dense", tmp_path, tmp_path / "out")
 
 
-def test_the_language_model_learns_and_prints_its_passage(text, tmp_path, capsys):
+def test_the_language_model_learns_and_prints_its_passage(text, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(language_model, "BATCH", 8)
     language_model.main(text, tmp_path, steps=25)
     assert json.loads((tmp_path / "metrics.json").read_text())["validation_loss"] < 1.5
     assert "a good film, [bold] and" in capsys.readouterr().out
 
 
-def test_the_language_model_runs_under_torchrun(text, tmp_path, torchrun):
-    script = EXAMPLES / "language_model.py"
-    assert torchrun(script, "--data", text, "--out", tmp_path, "--steps=5").count("Validation") == 1
+def test_the_language_model_runs_on_two_ranks(text, tmp_path):
+    options = "--data", text, "--out", tmp_path, "--steps=5"
+    assert script_on_two_ranks(small_language_model.__file__, *options).count("Validation") == 1
     assert (tmp_path / "dial.png").exists()
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from builders import DIM, assert_same, every_output
 from parallel_cases import EXPERTS, PATTERNS, SAVED, SCENARIOS, name_of
+from ranks import on_ranks
 from torch.testing import assert_close
 
 import bidroute
@@ -17,14 +18,8 @@ every_world = pytest.mark.parametrize("world", [2, 4])
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    # The ranks fork from a fresh process, which imports torch once for all of them.
-    torch.multiprocessing.get_context("forkserver").set_forkserver_preload(
-        ["bidroute.parallel", "torch.distributed.checkpoint", "pytest"]
-    )
     for world in 4, 2:  # The two load what the four have saved.
-        torch.multiprocessing.start_processes(
-            cases.work, (world, folder), world, start_method="forkserver"
-        )
+        on_ranks(world, cases.work, world, folder)
     return folder
 
 

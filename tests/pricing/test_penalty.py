@@ -138,14 +138,14 @@ def test_memory_is_flat_and_a_forgotten_call_gets_one_warning(router, experts, c
     controller, counts = LagrangianComputeController(model), []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for index in range(1000):
+        for index in range(650):  # The warning comes at 600.
             loss = model(x).sum() + (controller.penalty() if "penalty" in calls else 0)
             if "backward" in calls:
                 loss.backward()
             if "step" in calls:
                 controller.step()
             del loss
-            if index in (9, 999):
+            if index in (9, 649):
                 counts.append(live_tensors())
     assert counts[1] <= counts[0]
     assert [str(w.message).split("()")[0] for w in caught] == [f"controller.{warning}"] * bool(

@@ -2,14 +2,11 @@
 
 import collections
 
-import onnx
-import onnxruntime
 import pytest
 import torch
 import transformers as tf
 from architectures import IMAGE
 from builders import DIM, make_layer, make_stack, mlp
-from onnxruntime.quantization import quantize_dynamic
 from torch import nn
 from torch.testing import assert_close
 
@@ -20,13 +17,27 @@ pytestmark = pytest.mark.own_device
 FREE = dict.fromkeys([0, 1], torch.export.Dim.DYNAMIC)
 
 
+def nodes(path):
+    import onnx
+
+    return onnx.load(path).graph.node
+
+
+def quantize_dynamic(path, int8):
+    from onnxruntime import quantization
+
+    quantization.quantize_dynamic(path, int8)
+
+
 def to_onnx(model, inputs, shapes, path):
     torch.onnx.export(model.eval(), inputs, path, dynamic_shapes=shapes, verbose=False)
-    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    assert {node.domain for node in nodes(path)} == {""}
     return path
 
 
 def run(path, *inputs):
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 2
     session = onnxruntime.InferenceSession(path, options)
@@ -35,7 +46,7 @@ def run(path, *inputs):
 
 
 def operators(path):
-    return collections.Counter(node.op_type for node in onnx.load(path).graph.node)
+    return collections.Counter(node.op_type for node in nodes(path))
 
 
 def padded(lengths):
@@ -63,6 +74,7 @@ class Dialled(nn.Module):
     ],
     ids=["bidding", "topk", "gate", "dense"],
 )
+@pytest.mark.onnx
 def test_every_router_stays_dynamic_in_onnx(router, tmp_path):
     layer = make_layer(router(), count=3)
     path = to_onnx(layer, (torch.zeros(2, 3, DIM),), [FREE], tmp_path / "layer.onnx")
@@ -71,6 +83,7 @@ def test_every_router_stays_dynamic_in_onnx(router, tmp_path):
         assert_close(run(path, x), layer(x))
 
 
+@pytest.mark.onnx
 def test_padding_unequal_costs_and_a_shared_expert_export(tmp_path):
     layer = make_layer(count=3, shared=mlp(3), costs=[1, 2, 3])
     model = make_stack(depth=0)
@@ -81,6 +94,7 @@ def test_padding_unequal_costs_and_a_shared_expert_export(tmp_path):
         assert_close(run(path, x, mask), model(x, mask))
 
 
+@pytest.mark.onnx
 def test_a_loser_does_not_run(tmp_path):
     layer, x = make_layer("topk", count=3), torch.randn(50, DIM)
     layer.experts.up.data[0] = torch.nan
@@ -90,6 +104,7 @@ def test_a_loser_does_not_run(tmp_path):
     assert torch.equal(run(path, x).isnan().any(1), won)
 
 
+@pytest.mark.onnx
 def test_the_default_quantiser_takes_the_experts_and_leaves_the_bidder(tmp_path):
     layer, x = make_layer(BiddingRouter(DIM, 3, bids="value"), count=3), torch.randn(2000, DIM)
     calibrate(layer, [x])
@@ -140,6 +155,7 @@ def vit():
     return convert(model, [torch.randn(16, 3, 32, 32)], target_compute=0.6, route="tokens", steps=2)
 
 
+@pytest.mark.onnx
 def test_tokens_bid_in_onnx_and_the_quantiser_leaves_their_bidders(vit, tmp_path):
     path = to_onnx(vit, (torch.zeros(2, 3, 32, 32),), [{0: FREE[0]}], tmp_path / "vit.onnx")
     for samples in 1, 40:
@@ -179,6 +195,7 @@ def test_a_list_of_modules_is_refused():
         torch.export.export(make_layer(experts="modules").eval(), (torch.randn(4, DIM),))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_legacy_exporter_is_refused(vit, tmp_path):
     for model, x in (vit, torch.randn(2, 3, 32, 32)), (make_stack(), torch.randn(4, DIM)):
         with pytest.raises(RuntimeError, match="routing of one input"):

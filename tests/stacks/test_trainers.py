@@ -8,6 +8,7 @@ import transformers
 from architectures import DENSE, SPARSE, images
 from builders import DIM, assert_same, every_layer, make_layer, make_stack, snapshot
 from lightning.pytorch.plugins import MixedPrecision
+from ranks import script_on_two_ranks
 from torch.testing import assert_close
 
 from bidroute import (
@@ -176,8 +177,8 @@ def test_the_trainer_loads_the_best_model_with_its_routing(tmp_path):
     assert_same(snapshot(trainer.model), snapshot(hf.from_pretrained(tmp_path / "checkpoint-2")))
 
 
-def test_the_trainer_on_two_ranks_matches_a_plain_loop(tmp_path, torchrun):
-    torchrun(__file__, tmp_path)
+def test_the_trainer_on_two_ranks_matches_a_plain_loop(tmp_path):
+    script_on_two_ranks(__file__, tmp_path)
     assert_close(torch.load(tmp_path / "state.pt"), plain_loop()[0])
 
 

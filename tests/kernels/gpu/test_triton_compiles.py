@@ -23,6 +23,11 @@ GPUS = {
 }
 # Registers that don't fit go to a thread's stack, which is slow. A few words there do no harm.
 MAX_STACK_BYTES = 256
+CASES = [
+    *((gpu, 2048, 768, 128, 8, 16384) for gpu in ("A100", "H100", "B200")),
+    ("RTX 4090", 768, 128, 24, 6, 16384, "gelu", True),
+    ("H100", 67, 33, 5, 1, 1, "geglu_tanh", True),
+]
 
 
 def compile_a_training_step(gpu, dim, hidden, count, k, items, activation="swiglu", bias=False):
@@ -64,25 +69,23 @@ def stack_bytes(kernel):
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
-@pytest.mark.parametrize(
-    ("gpu", "sizes"),
-    [
-        *((gpu, [2048, 768, 128, 8, 16384]) for gpu in ("A100", "H100", "B200")),
-        ("RTX 4090", [768, 128, 24, 6, 16384, "gelu", True]),
-        ("H100", [67, 33, 5, 1, 1, "geglu_tanh", True]),
-    ],
-)
-def test_the_kernels_compile_and_fit_in_shared_memory_and_registers(gpu, sizes):
-    command = [sys.executable, __file__, json.dumps([gpu, *sizes])]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+@pytest.fixture(scope="module")
+def compiled():
+    command, environment = [sys.executable, __file__], os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    names, shared, stacks = zip(*json.loads(done.stdout), strict=True)
+    return dict(zip(CASES, map(json.loads, done.stdout.splitlines()), strict=True))
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_kernels_compile_and_fit_in_shared_memory_and_registers(case, compiled):
+    names, shared, stacks = zip(*compiled[case], strict=True)
     assert {"up", "project", "hidden_gradient", "weight_gradient"} < set(names)
-    assert max(shared) <= GPUS[gpu][1], done.stdout
-    assert max(stacks) <= MAX_STACK_BYTES, done.stdout
+    assert max(shared) <= GPUS[case[0]][1], compiled[case]
+    assert max(stacks) <= MAX_STACK_BYTES, compiled[case]
 
 
 if __name__ == "__main__":
-    kernels = compile_a_training_step(*json.loads(sys.argv[1]))
-    print(json.dumps([(each.name, each.metadata.shared, stack_bytes(each)) for each in kernels]))
+    for case in CASES:
+        kernels = compile_a_training_step(*case)
+        print(json.dumps([(k.name, k.metadata.shared, stack_bytes(k)) for k in kernels]))
