@@ -20,7 +20,7 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - run: pip install build && python -m build
       - name: The tag must name the version in pyproject.toml
         run: test -f "dist/bidroute-${GITHUB_REF_NAME#v}.tar.gz"
