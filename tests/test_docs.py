@@ -11,6 +11,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    # test_extending.py runs this one. restore would refuse its classes if there were two of each.
+    if page.name != "architecture.md"
 }
 
 

@@ -30,7 +30,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def test_the_quickstart_gives_hard_inputs_more_compute():
-    result = runpy.run_path(EXAMPLES / "quickstart.py")
+    result = runpy.run_path(EXAMPLES / "quickstart.py", run_name="__main__")
     winners, hard = result["winners"], result["hard"]
     assert winners[hard].mean() > 2 * winners[~hard].mean()
 

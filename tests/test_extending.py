@@ -19,6 +19,10 @@ OWN = vars(sys.modules.setdefault("users_file", types.ModuleType("users_file")))
 exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)), OWN)
 
 
+def test_the_page_builds_a_model():
+    assert any(isinstance(value, torch.nn.Module) for value in OWN.values())
+
+
 @pytest.mark.parametrize(
     ("experts", "router"),
     [(OWN["LowRankExperts"], BiddingRouter), (FeedForwardExperts, OWN["SigmoidRouter"])],
