@@ -26,7 +26,8 @@ def nodes(path):
 def quantize_dynamic(path, int8):
     from onnxruntime import quantization
 
-    quantization.quantize_dynamic(path, int8)
+    # Its default of 8 bits overflows on x86 CPUs without VNNI, whatever the model.
+    quantization.quantize_dynamic(path, int8, reduce_range=True)
 
 
 def to_onnx(model, inputs, shapes, path):
@@ -105,7 +106,7 @@ def test_a_loser_does_not_run(tmp_path):
 
 
 @pytest.mark.onnx
-def test_the_default_quantiser_takes_the_experts_and_leaves_the_bidder(tmp_path):
+def test_the_stock_quantiser_takes_the_experts_and_leaves_the_bidder(tmp_path):
     layer, x = make_layer(BiddingRouter(DIM, 3, bids="value"), count=3), torch.randn(2000, DIM)
     calibrate(layer, [x])
     inputs = x[:4], torch.tensor(0.5)
