@@ -21,6 +21,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["HF_HUB_OFFLINE"] = "1"  # Some loaders and savers ask the hub even about a folder.
     if config.getoption("numprocesses"):  # The workers inherit this. Each has one core.
         os.environ["OMP_NUM_THREADS"] = "1"
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = (

@@ -346,7 +346,7 @@ def test_offline_a_cached_model_loads_and_an_uncached_routing_file_is_named(kind
     assert_comes_back(model, text(), "me/model", **options)
     if kind == "converted":  # A stock loader would have left the cache so.
         (cached / "routing" / "bidroute.safetensors").unlink()
-        stock = tf.AutoModelForCausalLM.from_pretrained("me/model", **options)
+        stock = type(model).from_pretrained("me/model", **options)
         for load in bidroute.hf.from_pretrained, partial(bidroute.hf.restore, stock):
             with pytest.raises(OSError, match=r"cache has no routing/.*offline"):
                 load("me/model", **options)
