@@ -29,18 +29,21 @@ def pytest_configure(config):
     )
     if config.getoption("--device") == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Or each `is_available` searches for a driver.
     else:
         torch.set_default_device(config.getoption("--device"))
         torch.backends.cudnn.allow_tf32 = False
 
 
-def pytest_collection_finish():
+@pytest.fixture(scope="module", autouse=True)
+def old_objects_frozen():
     """Keep the garbage collector from searching the libraries' million objects again and again."""
+    gc.collect()
     gc.freeze()
 
 
 def pytest_unconfigure():
-    gc.unfreeze()
+    gc.unfreeze()  # Or Triton's bindings report leaks at exit.
 
 
 @pytest.fixture(autouse=True)

@@ -135,6 +135,7 @@ def test_data_that_cannot_be_had_says_what_to_do(tmp_path):
 
 def test_the_language_model_learns_and_prints_its_passage(text, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(language_model, "BATCH", 8)
+    monkeypatch.setattr(language_model, "LAYERS", 2)
     language_model.main(text, tmp_path, steps=25)
     assert json.loads((tmp_path / "metrics.json").read_text())["validation_loss"] < 1.5
     assert "a good film, [bold] and" in capsys.readouterr().out

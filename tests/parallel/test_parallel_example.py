@@ -16,7 +16,7 @@ def test_the_language_model_shards_its_experts_and_saves_them_whole(text, tmp_pa
     assert script_on_two_ranks(small_language_model.__file__, *options).count("Validation") == 1
     state = torch.load(tmp_path / "model.pt")
     assert type(state["1.mlp.experts.up"]) is torch.Tensor
-    assert len(state["1.mlp.experts.up"]) == language_model.EXPERTS
+    assert len(state["1.mlp.experts.up"]) == small_language_model.EXPERTS
     assert read_all(state)["1.mlp"]["experts"]["kind"] == "FeedForwardExperts"
 
 
