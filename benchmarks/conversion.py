@@ -21,12 +21,12 @@ from transformers.modeling_outputs import BaseModelOutput
 import bidroute
 import bidroute.hf
 from bidroute import onnx
-from bidroute._utils.probing import copy_sharing
-from bidroute.conversion.comparing import route_of
-from bidroute.judging.bench import resolved
-from bidroute.judging.judge import Judge
+from bidroute._utils.probes import copy_sharing
 from bidroute.onnx.files import write
 from bidroute.pricing.dial import dial_of
+from bidroute.search.bench import resolved
+from bidroute.search.comparison import route_of
+from bidroute.search.judge import Judge
 
 Part = Literal["speed_up", "export", "export_ours", "quality", "speed", "int8"]
 FILES = {"ONNX float32": "stock.onnx", "ONNX int8": "stock8.onnx", "ours, ONNX int8": "ours8.onnx"}

@@ -19,7 +19,7 @@ from torch import Tensor
 
 import bidroute
 import bidroute.hf
-from bidroute._utils.probing import copy_sharing
+from bidroute._utils.probes import copy_sharing
 
 # Decoding starts after a prompt of this many tokens.
 PROMPT = 16

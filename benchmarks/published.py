@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bidroute.hf
-from bidroute._utils.wrapping import wrap_forward
-from bidroute.hf.experts import on_the_interface, run_winners
+from bidroute._utils.wrappers import wrap_forward
+from bidroute.experts.int8 import on_the_interface
+from bidroute.routes.gates.interface import run_winners
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from hardware import DEVICE, DTYPE

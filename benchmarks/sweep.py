@@ -52,7 +52,7 @@ def examine(architecture: str, **options: Any) -> Result:
         failed = [name for name, holds in _checks(stock, model, batch) if not holds]
     except Exception as error:
         return Result("different", _line(error))
-    masks = [m.bound_mask for m in model.modules() if isinstance(m, bidroute.RoutedLayer)]
+    masks = [m.context.bound_mask for m in model.modules() if isinstance(m, bidroute.RoutedLayer)]
     sides = ", ".join(sorted({mask.side for mask in masks if mask})) or "no"
     if failed:
         return Result("different", ", ".join(failed))

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto as auto
 
-from bidroute._utils.wrapping import arguments_of
+from bidroute._utils.wrappers import arguments_of
 
 Batch = dict[str, Tensor]
 

@@ -4,7 +4,7 @@ import torch
 from builders import every_output
 
 from bidroute import FeedForwardExperts
-from bidroute._utils.precision import linear_dtype
+from bidroute._utils.tensors import linear_dtype
 from bidroute.kernels import Job, Parameters, feed_forward
 
 

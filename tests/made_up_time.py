@@ -28,6 +28,6 @@ def clock(monkeypatch):
         return clock.time
 
     monkeypatch.setattr("bidroute._utils.clock.time", SimpleNamespace(perf_counter=read))
-    monkeypatch.setattr("bidroute.conversion.planning._STEPS", 20)
+    monkeypatch.setattr("bidroute.search.plan._STEPS", 20)
     with nn.modules.module.register_module_forward_hook(advance):
         yield clock

@@ -66,7 +66,7 @@ def test_a_session_refuses_what_its_file_cannot_serve(stock, batch, compute, mes
 
 
 def test_one_file_serves_a_converted_model_at_every_budget(tmp_path, monkeypatch):
-    monkeypatch.setattr(bidroute.conversion.mixing, "_WORTHWHILE", 1e9)  # Keep the experts.
+    monkeypatch.setattr(bidroute.routes.exchange, "_WORTHWHILE", 1e9)  # Keep the experts.
     model = DENSE["bert"][0]().eval()
     bidroute.convert(model, [text()], target_compute=0.7, route="both", steps=2, num_experts=2)
     session = Session(export(model, BatchEncoding(text()), tmp_path / "m.onnx", budget_input=True))

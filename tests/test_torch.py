@@ -30,9 +30,9 @@ NAMED_TUPLES = {"_asdict", "_fields", "_replace"}
 # Private names that are not torch's, by the one file that uses each.
 OF_OTHER_LIBRARIES = {
     "_utils/threads.py": {"_context"},
-    "hf/experts.py": {"_apply_gate", "_experts_implementation"},
+    "routes/gates/interface.py": {"_apply_gate", "_experts_implementation"},
     "hf/frontends.py": {"_batch_size"},
-    "hf/loading.py": {"_keys_to_ignore_on_save"},
+    "hf/loader.py": {"_keys_to_ignore_on_save"},
     "hf/saving.py": {"_keys_to_ignore_on_save", "_upload_modified_files"},
     "onnx/settings.py": {"_DEFAULT_REWRITE_RULES"},
 }

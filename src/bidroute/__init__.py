@@ -4,24 +4,22 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from bidroute.conversion import compare, convert, quantize_experts, restore, speed_up, upcycle
+from bidroute.conversion import convert
+from bidroute.core.masks import bind_mask, unbind_mask
+from bidroute.core.replay import replay
+from bidroute.core.usage import LayerUsage, Usage, track
 from bidroute.experts import Experts, FeedForwardExperts
-from bidroute.fitting import fit_bids
 from bidroute.judging import Comparison
 from bidroute.layers import MixtureOfExperts, RoutedLayer
-from bidroute.layers.masks import bind_mask, unbind_mask
-from bidroute.layers.tokens import fixed_counts
-from bidroute.pricing import (
-    LagrangianComputeController,
-    LayerUsage,
-    Usage,
-    budget,
-    calibrate,
-    replay,
-    set_compute,
-    track,
-)
+from bidroute.pricing import LagrangianComputeController, budget, calibrate, set_compute
 from bidroute.routers import BiddingRouter, DenseRouter, Routing, TopKRouter
+from bidroute.routes.mlp.bids import fit_bids
+from bidroute.routes.mlp.copies import upcycle
+from bidroute.routes.saved import restore
+from bidroute.routes.tokens.fixed import fixed_counts
+from bidroute.runtimes.int8 import quantize_experts
+from bidroute.search.comparison import compare
+from bidroute.search.speedup import speed_up
 
 __all__ = [
     "BiddingRouter",

@@ -16,7 +16,7 @@ from torch import nn
 
 import bidroute
 from bidroute import BiddingRouter, DenseRouter, FeedForwardExperts, TopKRouter, supermask
-from bidroute.hf.matching import sample
+from bidroute.hf.places import sample
 from bidroute.routers import PricedRouter
 from bidroute.routers.gate import GateRouter
 

@@ -6,7 +6,7 @@ import small_language_model
 import torch
 from ranks import script_on_two_ranks
 
-from bidroute.layers.records import read_all
+from bidroute.checkpoint.records import read_all
 
 pytestmark = pytest.mark.own_device
 

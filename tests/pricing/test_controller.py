@@ -179,7 +179,7 @@ def test_a_target_out_of_reach_is_refused_and_the_model_is_untouched(router, tar
     with pytest.raises(ValueError, match=message):
         LagrangianComputeController(layer, target, lambda_compute=5)
     assert_same(snapshot(layer), before)
-    assert layer.taps.account is None
+    assert layer.context.account is None
 
 
 def test_a_model_with_no_routed_layer_is_refused():
@@ -193,10 +193,10 @@ def test_a_removed_replaced_or_dropped_controller_lets_go():
     with pytest.raises(RuntimeError, match="took over"):
         first.penalty()
     first.remove()
-    assert layer.taps.account is not None
+    assert layer.context.account is not None
     del second
     gc.collect()
-    assert layer.taps.account is None
+    assert layer.context.account is None
 
 
 def test_a_correct_loop_raises_no_warning():

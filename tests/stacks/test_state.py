@@ -46,7 +46,7 @@ def test_a_copy_made_mid_step_works_and_reports_to_no_one(router, experts, clone
         twin = clone(model)
         assert_same(twin(x), out)
     assert usage.layers["layers.0"].items == 9
-    assert twin.layers[0].taps.account is None
+    assert twin.layers[0].context.account is None
     assert controller.penalty().requires_grad
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from bidroute._utils.clock import devices_of, seconds
-from bidroute.judging.timing import race, savings
+from bidroute.search.races import race, savings
 
 FIRST, SECOND = torch.device("cuda", 0), torch.device("cuda", 1)
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from bidroute._torch import tree_map_only
 from bidroute._utils.rejections import call_theirs
-from bidroute._utils.wrapping import arguments_of
+from bidroute._utils.wrappers import arguments_of
 
 type Forward = Callable[[nn.Module, Any], Any]
 

@@ -1,12 +1,22 @@
-"""What kind of forward pass is under way."""
+"""What kind of forward pass is under way: an ordinary one, a rerun in backward, or an export."""
 
+from collections.abc import Callable
 from types import NoneType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 from torch.utils.module_tracker import ModuleTracker
 
-from bidroute._torch import in_dispatch_mode, transformed
+from bidroute._torch import (
+    in_dispatch_mode,
+    outside_the_export,
+    real_tensor,
+    transformed,
+    tree_leaves,
+    tree_map_only,
+)
 
 _TRACKER = ModuleTracker()  # It is never entered, so it hooks nothing.
 
@@ -20,3 +30,34 @@ def unobserved(*tensors: Tensor | None) -> bool:
     """Whether these are plain tensors whose operators no mode, tracer or transform would see."""
     plain = {Tensor, nn.Parameter, NoneType}.issuperset(map(type, tensors))
     return plain and not (in_dispatch_mode() or torch.jit.is_tracing() or transformed())  # type: ignore[attr-defined]
+
+
+def refuse_recording() -> None:
+    """Raise under TorchScript's tracer, which records the branches that one input takes."""
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        raise RuntimeError(
+            "TorchScript's tracer would fix the routing of one input for all. Use torch.export, "
+            "or torch.onnx.export with dynamo=True."
+        )
+
+
+def exporting_in_python() -> bool:
+    """Whether an export runs this code as ordinary Python, as it does unless it is strict."""
+    return is_exporting() and not torch.compiler.is_dynamo_compiling()
+
+
+def beforehand[R](function: Callable[..., R], *args: Any) -> R | None:
+    """Call `function` outside the exported graph, on the real values of parameters and buffers.
+
+    An export shows a module only stand-ins for those. The result is None if one of the tensors in
+    `args` stands for no real one.
+    """
+    if not exporting_in_python():
+        return None
+    originals: dict[int, Any] = {
+        id(t): real_tensor(t) for t in tree_leaves(args) if isinstance(t, Tensor)
+    }
+    if any(original is None for original in originals.values()):
+        return None
+    with outside_the_export():
+        return function(*tree_map_only(Tensor, lambda t: originals[id(t)].detach(), args))

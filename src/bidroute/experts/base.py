@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from bidroute._utils import checks
-from bidroute._utils.probing import probe
-from bidroute._utils.rebuilding import Rebuildable
+from bidroute._utils.options import Rebuildable
+from bidroute._utils.probes import probe
 
 
 class Experts(Rebuildable):

@@ -9,8 +9,8 @@ from torch.types import Device
 
 from bidroute import kernels
 from bidroute._utils import checks
-from bidroute._utils.precision import autocasts, linear_dtype
 from bidroute._utils.rejections import InputError
+from bidroute._utils.tensors import autocasts, linear_dtype
 from bidroute.experts.base import Experts
 from bidroute.experts.int8 import int8_of
 

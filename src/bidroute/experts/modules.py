@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bidroute._utils.precision import linear_dtype
-from bidroute._utils.probing import evaluating, probe
+from bidroute._utils.probes import evaluating, probe
 from bidroute._utils.rejections import InputError
+from bidroute._utils.tensors import linear_dtype
 from bidroute.experts.base import Experts
 
 

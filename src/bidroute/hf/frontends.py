@@ -10,7 +10,7 @@ from torch import nn
 from transformers import Pipeline, PreTrainedModel
 
 from bidroute._utils.batches import Forward, call
-from bidroute.hf.recording import Batch
+from bidroute.hf.recorder import Batch
 
 _BATCH_SIZE = 32  # as sentence-transformers'
 

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from transformers import Trainer
 from transformers.utils import CONFIG_NAME
 
-from bidroute.conversion.restoring import fitted
-from bidroute.conversion.stock import prefixed, under
-from bidroute.hf.checkpoint import Checkpoint
-from bidroute.hf.loading import whole_state
-from bidroute.hf.matching import transformers_model
+from bidroute.hf.files import Checkpoint
+from bidroute.hf.loader import whole_state
+from bidroute.hf.places import transformers_model
+from bidroute.routes.mlp.stock import prefixed, under
+from bidroute.routes.saved import fitted
 
 
 def load_checkpoint(load: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:

@@ -7,14 +7,14 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from bidroute.conversion import restoring
-from bidroute.conversion.stock import EXPERTS, experts_state, linear_names, prefixed, under
-from bidroute.conversion.surgery import ConvertedLayer, relative
-from bidroute.hf.checkpoint import RoutingFile
-from bidroute.hf.matching import locate
-from bidroute.hf.offloading import execution_device, offload, stored
-from bidroute.layers import records
+from bidroute.checkpoint import records
+from bidroute.hf.files import RoutingFile
+from bidroute.hf.offload import execution_device, offload, stored
+from bidroute.hf.places import locate
 from bidroute.pricing.fingerprint import outgrown, stamp
+from bidroute.routes import saved as restoring
+from bidroute.routes.mlp.stacked import ConvertedLayer, relative
+from bidroute.routes.mlp.stock import EXPERTS, experts_state, linear_names, prefixed, under
 
 
 def add_routing(model: nn.Module, routing: RoutingFile, undo: ExitStack | None) -> None:

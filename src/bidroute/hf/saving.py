@@ -15,16 +15,16 @@ from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHT
 
 from bidroute._torch import unwrapped_name
 from bidroute._utils.progress import say
-from bidroute.conversion.restoring import dial_holds
-from bidroute.conversion.stock import in_stock_form, prefixed, under
-from bidroute.conversion.surgery import ConvertedLayer
+from bidroute.checkpoint import records
 from bidroute.experts import Experts
-from bidroute.hf.checkpoint import ROUTING_NAME, RoutingFile, with_variant
-from bidroute.hf.matching import sample
-from bidroute.hf.offloading import stored
-from bidroute.layers import records
-from bidroute.layers.int8 import Int8Weights
-from bidroute.supermask.masking import baked_weight, mask_of
+from bidroute.hf.files import ROUTING_NAME, RoutingFile, with_variant
+from bidroute.hf.offload import stored
+from bidroute.hf.places import sample
+from bidroute.routes.mlp.stacked import ConvertedLayer
+from bidroute.routes.mlp.stock import in_stock_form, prefixed, under
+from bidroute.routes.saved import dial_holds
+from bidroute.runtimes.int8 import Int8Weights
+from bidroute.supermask.masks import baked_weight, mask_of
 from bidroute.supermask.weights import weights_of
 
 NOTICE = "load this model with bidroute.hf.from_pretrained"

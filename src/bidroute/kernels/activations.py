@@ -62,3 +62,20 @@ ACTIVATIONS = {
         "relu2", lambda x: F.relu(x).square(), lambda grad, x: 2 * grad * F.relu(x)
     ),
 }
+
+
+def activation_between(pre: Tensor, hidden: Tensor) -> str | None:
+    """The name of the activation that turns each entry of `pre` into `hidden`'s, if we have it."""
+    rounding = max(2e-5, *(8 * torch.finfo(t.dtype).eps for t in (pre, hidden)))
+    limits, pre, errors = torch.finfo(hidden.dtype), pre.float(), {}
+    for name, activation in ACTIVATIONS.items():
+        if pre.shape == (*hidden.shape[:-1], hidden.shape[-1] * (1 + activation.gated)):
+            # Where an activation is near zero, its rounding goes by the size of its input.
+            size = activation(pre.abs())
+            relative = (activation(pre) - hidden).abs() / (
+                rounding * size + max(limits.tiny, 1e-30)
+            )
+            relative = relative.where(size < limits.max / 16, 0)  # It may have overflowed.
+            if hidden.any() and relative.max() < 1:
+                errors[name] = float(relative.mean())
+    return min(errors, key=errors.__getitem__, default=None)

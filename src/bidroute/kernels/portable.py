@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from bidroute._utils.exporting import beforehand
+from bidroute._utils.passes import beforehand
 from bidroute.kernels import reference
 from bidroute.kernels.job import Job
 

@@ -18,7 +18,7 @@ except ModuleNotFoundError as error:
 if _first:
     onnxruntime.disable_telemetry_events()  # for those builds for Windows that ignore the variable
 
-from bidroute.onnx.exporting import export
+from bidroute.onnx.exporter import export
 from bidroute.onnx.session import Session
 
 __all__ = ["Session", "export"]

@@ -8,10 +8,10 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from bidroute.core.layer import nested_layers, routed_layers
 from bidroute.experts import FeedForwardExperts
 from bidroute.experts.int8 import int8_of
-from bidroute.layers import MixtureOfExperts
-from bidroute.layers.base import nested_layers, routed_layers
+from bidroute.moe.mixture import MixtureOfExperts
 from bidroute.parallel.experts import Home, ShardedExperts
 
 

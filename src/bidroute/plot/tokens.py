@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from bidroute._utils import checks
-from bidroute.pricing import Usage
+from bidroute.core.usage import Usage
 
 # Class and register tokens before an image's patches.
 _MOST_EXTRA_TOKENS = 8

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from bidroute._utils import checks
 from bidroute._utils.batches import Batches, Forward, call
-from bidroute._utils.probing import evaluating
-from bidroute._utils.sharding import sharded
+from bidroute._utils.probes import evaluating
+from bidroute._utils.tensors import sharded
+from bidroute.core.auction import DIAL_POINTS, MAX_PRICE
 from bidroute.pricing.demand import LOG_MAX_PRICE, Curve, Demand, demand_at, sum_over_ranks
 from bidroute.pricing.fingerprint import stamp
 from bidroute.pricing.market import Market, priced_market
-from bidroute.routers.auction import DIAL_POINTS, MAX_PRICE
 
 # How many batches fitting and tuning end by calibrating on.
 CALIBRATION_BATCHES = 24

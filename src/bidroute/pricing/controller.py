@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from bidroute._torch import version_of
 from bidroute._utils import checks
+from bidroute.core.auction import MAX_PRICE
 from bidroute.pricing.demand import Demand, sum_over_ranks
 from bidroute.pricing.ledger import FORGOTTEN, NO_PENALTY, Ledger
 from bidroute.pricing.market import Market
-from bidroute.routers.auction import MAX_PRICE
 
 _NO_STEP = (
     "controller.step() is not being called, so the price and the loads never change. Call it "

@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bidroute.layers import Decision, RoutedLayer
+from bidroute.core.auction import MAX_PRICE
+from bidroute.core.context import Decision
+from bidroute.core.layer import RoutedLayer
 from bidroute.pricing.market import Market
-from bidroute.routers.auction import MAX_PRICE
 
 # Demand is binned by log(limit / price). Bins are this fine at the price and widen with distance.
 _BINS = 4096
@@ -137,7 +138,7 @@ def demand_at(market: Market, price: float) -> Iterator[Demand]:
     demand = Demand(market, price)
     with market.at(price), ExitStack() as stack:
         for layer in market.layers.values():
-            stack.enter_context(layer.taps.listening(partial(demand.add, layer)))
+            stack.enter_context(layer.context.listening(partial(demand.add, layer)))
         yield demand
 
 

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from torch.compiler import is_exporting
 
 from bidroute._utils import checks
-from bidroute._utils.exporting import beforehand
-from bidroute._utils.probing import modules_in
-from bidroute.layers import MixtureOfExperts
-from bidroute.layers.base import RoutedLayer, nested_layers, routed_layers
-from bidroute.layers.int8 import warn_of_float_experts
-from bidroute.layers.taps import PRICES, SamplePrices
+from bidroute._utils.passes import beforehand
+from bidroute._utils.probes import modules_in
+from bidroute.core.auction import MAX_PRICE
+from bidroute.core.context import SamplePrices, at_prices
+from bidroute.core.layer import RoutedLayer, nested_layers, routed_layers
+from bidroute.moe.mixture import MixtureOfExperts
 from bidroute.pricing.fingerprint import outgrown
 from bidroute.pricing.market import check_reach, priced_market
-from bidroute.routers.auction import MAX_PRICE
+from bidroute.runtimes.int8 import warn_of_float_experts
 
 # `budget` looks at the weights again once this many times as long as it took has passed.
 _PATIENCE = 500
@@ -106,7 +106,7 @@ def budget(model: nn.Module, compute: float | Tensor) -> AbstractContextManager[
     if not isinstance(compute, Tensor) or compute.ndim == 0:
         value = compute.item() if isinstance(compute, Tensor) else compute
         value = checks.number("compute", value, 0, 1)
-        return PRICES.holding({layer.taps: each.price(value) for layer, each in readings.items()})
+        return at_prices({layer.context: each.price(value) for layer, each in readings.items()})
 
     if compute.ndim > 1 or len(compute) == 0:
         raise ValueError(f"compute must hold one budget a sample, got shape {list(compute.shape)}")
@@ -117,9 +117,9 @@ def budget(model: nn.Module, compute: float | Tensor) -> AbstractContextManager[
         )
     values = [checks.number("compute", value, 0, 1) for value in compute.tolist()]
     layouts = _layouts(modules)
-    return PRICES.holding(
+    return at_prices(
         {
-            layer.taps: SamplePrices([each.price(value) for value in values], layouts.get(layer))
+            layer.context: SamplePrices([each.price(value) for value in values], layouts.get(layer))
             for layer, each in readings.items()
         }
     )
@@ -152,7 +152,7 @@ def _in_the_graph(model: nn.Module, compute: float | Tensor) -> AbstractContextM
     if states := beforehand(lambda flags: [flag.item() for flag in flags], flags):
         _check_calibrated(states, changed=lambda: False)
     prices = _graph_prices(torch.stack([auction.dial for auction in auctions.values()]), compute)
-    return PRICES.holding({layer.taps: prices[index] for index, layer in enumerate(auctions)})
+    return at_prices({layer.context: prices[index] for index, layer in enumerate(auctions)})
 
 
 def _layouts(modules: list[nn.Module]) -> dict[nn.Module, bool | None]:
@@ -161,8 +161,8 @@ def _layouts(modules: list[nn.Module]) -> dict[nn.Module, bool | None]:
     for module in modules:
         if isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
             layouts |= dict.fromkeys(modules_in(module), module.self_attn.batch_first)
-        elif isinstance(module, RoutedLayer) and module.bound_mask is not None:
-            layouts.setdefault(module, module.bound_mask.batch_first)
+        elif isinstance(module, RoutedLayer) and module.context.bound_mask is not None:
+            layouts.setdefault(module, module.context.bound_mask.batch_first)
     return layouts
 
 

@@ -14,13 +14,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from bidroute._utils import quantizers
-from bidroute._utils.indexing import take
-from bidroute._utils.sharding import sharded
-from bidroute.experts.int8 import int8_of
-from bidroute.experts.stacked import as_stored, weight_names
-from bidroute.layers.base import routed_layers
-from bidroute.layers.mixture import MixtureOfExperts
-from bidroute.routers.auction import FINGERPRINT_SIZE
+from bidroute._utils.tensors import sharded, take
+from bidroute.core.auction import FINGERPRINT_SIZE
+from bidroute.core.layer import routed_layers
+from bidroute.experts.int8 import as_stored, int8_of, weight_names
+from bidroute.moe.mixture import MixtureOfExperts
 
 _ENTRIES = 256
 # Smaller samples count for less, since float16 flushes them to zero.

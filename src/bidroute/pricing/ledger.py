@@ -1,7 +1,7 @@
 """What training passes leave for a controller. This is the life cycle of one step.
 
 1. **Forward.** A layer in train mode hands its `Decision` and its penalty term to its `Account`,
-   through `Taps`. The account adds the bids to the ledger's `Demand`, and keeps the term. A pass
+   through `PassContext`. The account adds the bids to the ledger's `Demand`, and keeps the term. A pass
    that builds no graph, now or in backward, leaves nothing.
 2. **`penalty()`** takes the terms out of every account, and returns their mean.
 3. **Backward** reaches the routers through the terms' own graphs. A compiled graph and a reentrant
@@ -23,7 +23,8 @@ import torch
 from torch import Tensor
 
 from bidroute._torch import in_checkpoint
-from bidroute.layers import Decision, RoutedLayer
+from bidroute.core.context import Decision
+from bidroute.core.layer import RoutedLayer
 from bidroute.pricing.demand import Demand
 from bidroute.pricing.market import Market
 from bidroute.pricing.penalty import balance_term, compute_term, positive, z_term
@@ -89,13 +90,13 @@ class Ledger:
 
     @property
     def attached(self) -> bool:
-        return all(account.layer.taps.account is account for account in self.accounts)
+        return all(account.layer.context.account is account for account in self.accounts)
 
     def detach(self) -> None:
         for account in self.accounts:
             account.tab = _Tab()
-            if account.layer.taps.account is account:
-                account.layer.taps.account = None
+            if account.layer.context.account is account:
+                account.layer.context.account = None
 
     def sweep(self) -> None:
         """Let go of graphs that are of no more use."""
@@ -136,7 +137,7 @@ class Account:
         self.loads = torch.ones_like(self.costs)
         self.counts = torch.zeros_like(self.costs, dtype=torch.int64)
         self.tab, self._taken = _Tab(), _Tab()
-        layer.taps.account = self
+        layer.context.account = self
 
     def term(self, decision: Decision, logits: Tensor | None) -> Tensor:
         bids, auction = decision.routing.bids, self.layer.auction

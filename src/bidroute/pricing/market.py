@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from bidroute._utils import checks
-from bidroute.layers.base import RoutedLayer, nested_layers, routed_layers
-from bidroute.layers.taps import PRICES
+from bidroute.core.context import at_prices
+from bidroute.core.layer import RoutedLayer, nested_layers, routed_layers
 from bidroute.routers import Auction
 
 
@@ -54,7 +54,7 @@ class Market:
 
     def at(self, price: float) -> AbstractContextManager[None]:
         """Use another price than the stored one, in this thread or task alone."""
-        return PRICES.holding({layer.taps: price * rate for layer, rate in self.rates.items()})
+        return at_prices({layer.context: price * rate for layer, rate in self.rates.items()})
 
     def check_budget(self, name: str, compute: object) -> float:
         """Return `compute` if some price gives it, for layers that all see the same items."""

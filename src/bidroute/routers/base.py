@@ -1,6 +1,6 @@
-"""What a router returns, and what the built-in ones share."""
+"""The bases of routers, with a price and without."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,32 +9,11 @@ from torch.compiler import is_exporting
 from torch.types import Device
 
 from bidroute._utils import checks
-from bidroute._utils.precision import FullPrecisionBuffers, without_autocast
-from bidroute._utils.rebuilding import Rebuildable
+from bidroute._utils.options import Rebuildable
 from bidroute._utils.rejections import InputError
+from bidroute._utils.tensors import FullPrecisionBuffers, without_autocast
 from bidroute._utils.threads import PerThread
-
-
-class Routing(NamedTuple):
-    """A router's decision. Any module that returns one can be a router.
-
-    Attributes:
-        bids: [items, experts], what each expert claims to be worth. Never negative.
-        won: [items, experts], boolean: which experts run.
-        weights: [items, experts], the factor on each winner's output; zero for losers.
-
-    Examples:
-        >>> class BySign(torch.nn.Module):
-        ...     def forward(self, x):
-        ...         won = torch.stack([x[:, 0] < 0, x[:, 0] >= 0], dim=1)
-        ...         return Routing(bids=won.float(), won=won, weights=won.float())
-        >>> BySign()(torch.tensor([[-1.0], [2.0]])).won.tolist()
-        [[True, False], [False, True]]
-    """
-
-    bids: Tensor
-    won: Tensor
-    weights: Tensor
+from bidroute.core.auction import Auction
 
 
 class Router(FullPrecisionBuffers, Rebuildable):
@@ -123,3 +102,78 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         # ONNX Runtime's quantiser takes the products whose second factor is a constant.
         y = F.linear(weight, x.reshape(-1, x.shape[-1])).T.reshape(*x.shape[:-1], len(weight))
         return y if bias is None else y + bias
+
+
+_FROM_THE_AUCTION = frozenset(
+    ["price", "boost", "dial", "calibrated", "bid_scale", "min_experts", "max_experts"]
+)
+
+
+class PricedRouter(Router):
+    """Base of routers whose winners are the experts with `bid > price × cost`.
+
+    A subclass computes bids and weights, and asks `self.auction(bids)` who won.
+
+    Args:
+        dim: Features of an item.
+        num_experts: Experts that bid.
+        min_experts: The fewest winners of an item.
+        max_experts: The most winners of an item.
+        price: The price to start from. At 0, every expert runs.
+        bid_scale: What a bid counts for against the price.
+        width: The columns of `weight`, which has a row for each expert. By default, `dim`.
+
+    Attributes:
+        auction: The `Auction`, which owns the price, the costs and the dial.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        num_experts: int,
+        *,
+        min_experts: int = 0,
+        max_experts: int | None = None,
+        price: float = 0.0,
+        bid_scale: float = 1.0,
+        width: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(dim, num_experts, width=width, device=device, dtype=dtype)
+        self.auction = Auction(
+            num_experts,
+            price=price,
+            min_experts=min_experts,
+            max_experts=max_experts,
+            bid_scale=bid_scale,
+            device=device,
+        )
+
+    def reset_parameters(self) -> None:
+        """Also return to the first price, with no calibration."""
+        super().reset_parameters()
+        self.auction.reset_parameters()
+
+    @property
+    def winners(self) -> tuple[int, int]:
+        auction = self.auction
+        return auction.min_experts, auction.max_experts
+
+    @property
+    def costs(self) -> Tensor:
+        """[experts], each expert's cost over this layer's mean."""
+        costs = self.auction.terms.costs
+        return torch.ones_like(self.boost) if costs is None else costs
+
+    def __getattr__(self, name: str) -> Any:
+        """Read the auction's settings and state, such as `price`, as the router's own."""
+        if name in _FROM_THE_AUCTION:
+            return getattr(self.auction, name)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FROM_THE_AUCTION:
+            setattr(self.auction, name, value)
+        else:
+            super().__setattr__(name, value)

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from bidroute._utils import checks
-from bidroute.routers.base import Routing, linear
-from bidroute.routers.priced import PricedRouter
-from bidroute.routers.selection import sum_to_one
+from bidroute.core.auction import Routing
+from bidroute.core.selection import sum_to_one
+from bidroute.routers.base import PricedRouter, linear
 
 _MAX_LOG_BID = 50.0
 

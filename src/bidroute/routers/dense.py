@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from bidroute.routers.base import Router, Routing
-from bidroute.routers.selection import overruled
+from bidroute.core.auction import Routing
+from bidroute.core.selection import overruled
+from bidroute.routers.base import Router
 
 
 class DenseRouter(Router):

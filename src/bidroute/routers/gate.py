@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from bidroute.routers.base import Routing
-from bidroute.routers.priced import PricedRouter
-from bidroute.routers.selection import highest
+from bidroute.core.auction import Routing
+from bidroute.core.selection import highest
+from bidroute.routers.base import PricedRouter
 
 
 class GateRouter(PricedRouter):

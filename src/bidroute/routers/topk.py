@@ -7,15 +7,9 @@ from torch import Tensor
 from torch.types import Device
 
 from bidroute._utils import checks
-from bidroute.routers.base import Router, Routing
-from bidroute.routers.selection import (
-    boosted,
-    highest,
-    overruled,
-    sum_to_one,
-    top,
-    within_best_groups,
-)
+from bidroute.core.auction import Routing
+from bidroute.core.selection import boosted, highest, overruled, sum_to_one, top, within_best_groups
+from bidroute.routers.base import Router
 
 
 class TopKRouter(Router):

@@ -7,7 +7,7 @@ of the model's `state_dict` from before training.
 
 from bidroute.supermask.criteria import CRITERIA, select
 from bidroute.supermask.learned import learn, mask_experts
-from bidroute.supermask.masking import bake, masks
+from bidroute.supermask.masks import bake, masks
 from bidroute.supermask.storage import load, save
 from bidroute.supermask.tickets import apply, prune_iteratively
 

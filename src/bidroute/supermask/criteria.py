@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from bidroute._utils import checks
-from bidroute.supermask.masking import initial_weight, maskable, masks
+from bidroute.supermask.masks import initial_weight, maskable, masks
 
 # Each scores (i, f, k), where the k highest scores will be kept.
 CRITERIA: dict[str, Callable[[Tensor, Tensor, int], Tensor]] = {

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from bidroute._utils import checks
-from bidroute.supermask.masking import LearnedMask, maskable, put_mask, unmask
+from bidroute.supermask.masks import LearnedMask, maskable, put_mask, unmask
 
 
 def learn(

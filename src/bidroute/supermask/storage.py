@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bidroute.layers.records import FORMAT, check_format
-from bidroute.supermask.masking import (
+from bidroute.checkpoint.records import FORMAT, check_format
+from bidroute.supermask.masks import (
     Mask,
     check_fit,
     fixed_masks,

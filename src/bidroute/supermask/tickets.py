@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bidroute._utils import checks
 from bidroute.supermask.criteria import select
-from bidroute.supermask.masking import (
+from bidroute.supermask.masks import (
     Mask,
     check_fit,
     initial_weight,

@@ -24,7 +24,7 @@ def device(monkeypatch, request):
             step()
         with monkeypatch.context() as patch, Graph() as graph:
             for module in "arrival", "calling", "groups", "joining", "rounds":
-                patch.setattr(f"bidroute.layers.tokens.{module}.at_hand", lambda _: False)
+                patch.setattr(f"bidroute.routes.tokens.{module}.at_hand", lambda _: False)
             outputs = step()
         assert graph.waits == []
         return lambda: graph.replay() or outputs

@@ -1,0 +1,1 @@
+"""What a routed layer adds to a `state_dict`, and how earlier formats open."""

@@ -1,0 +1,13 @@
+"""Tokens that bid to stay: a transformer's own blocks, called on shorter sequences.
+
+Shapes in this package:
+
+    B samples of a batch    L tokens of the padded input    D features
+    b samples of a group    n tokens that are left in its longest sample
+"""
+
+from bidroute.routes.tokens.blocks import Block, Convention
+from bidroute.routes.tokens.fixed import fixed_counts
+from bidroute.routes.tokens.layer import TokenAuction
+
+__all__ = ["Block", "Convention", "TokenAuction", "fixed_counts"]

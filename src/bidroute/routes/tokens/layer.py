@@ -1,0 +1,238 @@
+"""The auction before one block."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+
+from bidroute._torch import children_of, version_of
+from bidroute._utils.passes import exporting_in_python, refuse_recording
+from bidroute._utils.rejections import Rejection
+from bidroute._utils.tensors import without_autocast
+from bidroute._utils.wrappers import wrap_forward
+from bidroute.checkpoint.records import Added
+from bidroute.core.context import Decision
+from bidroute.core.layer import Bill, RoutedLayer, Spending
+from bidroute.routers import Auction, Routing
+from bidroute.routes.tokens.bidder import TokenBidder
+from bidroute.routes.tokens.blocks import NAME, Block, Convention
+from bidroute.routes.tokens.calls import Caller, output_of
+from bidroute.routes.tokens.costs import BlockMeter, bill, spending
+from bidroute.routes.tokens.groups import Batch, Group, Sent, surely
+from bidroute.routes.tokens.joins import Rules
+from bidroute.routes.tokens.rounds import Outcome, hold, hold_fixed
+from bidroute.routes.tokens.stack import Arrival, send, warn_of_full_run
+
+# The powers of sensitivity and size in a mean's weights, of its restored length, and of its size in
+# attention. Fitting starts from these.
+_POWERS = (0.5, 1.0, 0.5, 1.0)
+
+
+class FixedShare(NamedTuple):
+    """What `fixed_counts` has measured for one block."""
+
+    kept: float  # of the tokens that come to it
+    price: object  # that of the `budget` block in which it was measured, if any
+
+
+class TokenAuction(RoutedLayer, Added):
+    """Lets tokens bid to stay, before one block of a transformer. `convert` makes these.
+
+    It is the block's child `token_auction`, and takes the place of the block's `forward`: no hook
+    could run the block once for each group of samples. The block's input and output keep their
+    shapes. A token that has lost gets its carrier's output, and padding gets zeros.
+
+    Its items are tokens, and its one expert is the block.
+
+    Attributes:
+        bidder: Predicts each token's sensitivity.
+        log_level: The log of a factor on this block's bids.
+        powers: How joined tokens are weighted, in their mean and in attention.
+        index: The block's place in its stack.
+        depth: How many blocks the stack has.
+        length: The tokens of a usual sample.
+        fixed: Takes the place of the price, inside `fixed_counts`.
+    """
+
+    settings = ("dim", "convention", "index", "depth")
+
+    def __init__(
+        self,
+        block: nn.Module,
+        convention: Convention,
+        dim: int,
+        index: int,
+        depth: int,
+        length: int,
+    ) -> None:
+        super().__init__(num_experts=1)
+        self.block = Block(block, convention)
+        self.length_first = convention.length_first
+        self.dim, self.index, self.depth, self.length = dim, index, depth, length
+        like = next(block.parameters(), torch.empty(0))
+        device = torch.device("cpu") if like.is_meta else like.device  # Its weights are offloaded.
+        self.bidder = TokenBidder(dim, device=device, dtype=torch.float32)
+        self.log_level = nn.Parameter(self.bidder.readout.new_empty(()), requires_grad=False)
+        self.powers = nn.Parameter(self.bidder.readout.new_empty(4), requires_grad=False)
+        children_of(self)["auction"] = Auction(1, device=device)  # which the property reads
+        self.meter = BlockMeter(self.block, dim)
+        self.arrival = Arrival(self.block, first=index == 0)
+        self.fixed: FixedShare | None = None
+        self.caller = Caller(self.block, self.meter)
+        self.move_record(device)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Return to a plain mean. The bidder and the auction reset themselves."""
+        self.log_level.data.zero_()
+        self.powers.data.copy_(self.powers.new_tensor(_POWERS))
+
+    def attach(self, undo: ExitStack) -> None:
+        """Take over the block. Closing `undo` gives it back."""
+        module = self.block.module
+        module.add_module(NAME, self.train(module.training))
+        undo.callback(delattr, module, NAME)
+        self.block.stock = module.forward
+        wrap_forward(module, self, undo)
+        # Measure now, since sharded weights cannot run outside a pass. If the block cannot run yet,
+        # whoever needs its costs will measure them, or get the error.
+        with Rejection():
+            _ = self.meter.costs
+
+    @classmethod
+    def install(cls, model: nn.Module, name: str, record: dict[str, Any], undo: ExitStack) -> None:
+        convention = Convention(**record["convention"])
+        convention = convention._replace(harmless=tuple(convention.harmless))
+        sizes = (record[key] for key in ("dim", "index", "depth", "length"))
+        with torch.random.fork_rng([]):
+            cls(model.get_submodule(name.rpartition(".")[0]), convention, *sizes).attach(undo)
+
+    def record(self) -> dict[str, Any]:
+        sizes = {key: getattr(self, key) for key in ("dim", "index", "depth", "length")}
+        return {"convention": self.block.convention._asdict(), **sizes}
+
+    def load_record(self, record: dict[str, Any]) -> None:
+        self.length = record["length"]
+
+    def forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run the block, whose own `forward` is `stock`, on the tokens that win."""
+        refuse_recording()
+        block, watched = self.block, self.context.wanted(self.training)
+        given, named = block.parse(args, kwargs)
+        if (
+            not isinstance(given, Tensor)
+            or given.is_nested
+            or given.ndim != 3
+            or given.shape[2] != self.dim
+            or surely(given.numel() == 0)
+        ):
+            return stock(*args, **kwargs)
+        x = block.turn(given)
+        batch = self.arrival(given, named, self.fixed is not None)
+        held = None if batch is None else self._hold(batch, x, watched)
+        if held is None:
+            out = stock(*args, **kwargs)
+            if not watched:
+                return out
+            batch = Batch.of(x)
+            decision = self._decision(batch, [], batch.groups)
+            return block.wrap(self.context.report(decision, self.training, block.unwrap(out)), out)
+
+        batch, outcomes = held
+        runs = self.caller(batch, outcomes, x, named, self.powers[3], self.fixed is not None)
+        batch, like = batch._replace(groups=[run.group for run in runs]), runs[0].like
+        y = output_of(batch, runs)
+        if watched:
+            decision = self._decision(batch, outcomes, [run.ran for run in runs])
+            y = self.context.report(decision, self.training, y)
+        out = block.wrap(y, like)
+        if self.index + 1 < self.depth:
+            y = out[0] if isinstance(out, tuple) else out
+            if exporting_in_python():
+                batch = batch._replace(sent=Sent(version_of(y), runs[0].y, runs[0].onlookers))
+            send(batch, y)
+        return out
+
+    def _hold(self, batch: Batch, x: Tensor, watched: bool) -> tuple[Batch, list[Outcome]] | None:
+        """Each group's rounds. None if the mask turns out to do more than hide padding."""
+        rules, tracing = (
+            Rules(self.bidder, self.log_level, self.powers),
+            torch.compiler.is_compiling(),
+        )
+        if self.fixed is None:
+            price = self.context.price(self.auction.price, x, x.shape[:1])
+            rounds = partial(hold, rules, self.auction, price)
+        elif tracing or self.context.own_price == self.fixed.price:
+            rounds = partial(hold_fixed, rules, self.fixed.kept)
+        else:
+            raise RuntimeError(
+                "Inside fixed_counts the tokens have no price for a budget to change. Set the "
+                "budget first."
+            )
+        groups = batch.groups
+        if not groups[0].joined:
+            groups = [part for group in groups for part, _ in group.split(self.caller.packs(x))]
+        with without_autocast(x):
+            outcomes = [
+                rounds(group, batch.sent.tokens if batch.sent else group.gather(x), watched)
+                for group in groups
+            ]
+        if tracing or self.fixed is not None or outcomes[0].group.counts is not None:
+            return batch, outcomes
+        if (known := batch.read_back(outcomes[0].group)) is None:
+            warn_of_full_run()
+            return None
+        batch, group = known
+        return batch, [
+            outcomes[0]._replace(group=group, x=outcomes[0].x[:, : group.sizes.shape[1]])
+        ]
+
+    def _decision(self, batch: Batch, outcomes: list[Outcome], ran: list[Group]) -> Decision:
+        """A token wins if the block runs on it. Its weight is its size, and its bid its lowest."""
+        sizes = batch.spread([group.sizes for group in batch.groups])
+        carriers = batch.spread([group.places for group in batch.groups], padding=-1)
+        won = carriers == torch.arange(sizes.shape[1], device=sizes.device)
+        bids, flops = torch.full_like(sizes, torch.inf).flatten(), carriers.new_zeros(len(sizes))
+        for outcome in outcomes:
+            for (offers, places), spent in zip(outcome.bids, outcome.flops, strict=True):
+                bids = bids.scatter_reduce(0, places.flatten(), offers.flatten(), "amin")
+                flops = flops.index_add(0, outcome.group.samples, spent)
+        routing = Routing(*(t.reshape(-1, 1) for t in (bids, won, sizes * won)))
+        real = None if batch.real is None else batch.real.flatten()
+        origins = torch.cat([self.block.turn(group.flat_places).flatten() for group in ran])
+        return Decision(routing, sizes.shape, real, [carriers, flops, origins])
+
+    @property
+    def auction(self) -> Auction:
+        return cast(Auction, children_of(self)["auction"])
+
+    @property
+    def usual_costs(self) -> tuple[float, ...]:
+        return (self.meter.costs.full(self.length),)
+
+    @property
+    def reach(self) -> tuple[float, float]:
+        return 0, self.usual_costs[0]
+
+    @property
+    def routed_parts(self) -> list[nn.Module]:
+        return [child for child in self.block.module.children() if child is not self]
+
+    def carriers(self, decision: Decision) -> Tensor:
+        return decision.details[0]
+
+    def origins(self, decision: Decision) -> Tensor:
+        return decision.details[2]
+
+    def bill(self, decision: Decision) -> Bill:
+        return bill(self.meter.costs, decision)
+
+    def spending(self, decision: Decision, unit: float) -> Spending:
+        limits = self.auction.limits(decision.routing.bids, None)
+        return spending(self.meter.costs, decision, unit, limits, self.depth - self.index)
+
+    def extra_repr(self) -> str:
+        return f"block {self.index + 1} of {self.depth}"

@@ -1,0 +1,130 @@
+"""Teaches token bidders how much the model's output depends on each token, with no labels.
+
+A token's sensitivity at a block is the norm of its gradient, for a random direction of the output.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bidroute._utils.progress import progress
+from bidroute._utils.tensors import without_autocast
+from bidroute.routes.losses import random_direction
+from bidroute.routes.route import Task
+from bidroute.routes.tokens.bidder import TokenBidder
+from bidroute.routes.tokens.layer import TokenAuction
+
+# The bidders learn from this many tokens at each block. Many samples teach more than many tokens of
+# each, so only a share of a long sample's are kept, which bounds the memory too.
+_TOKENS = 80_000
+_KEPT, _FEWEST_KEPT = 0.35, 16
+_STEP_TOKENS = 800
+_LR = 3e-3
+
+
+class _Sample(NamedTuple):
+    """Some real tokens of one sample at one block. The first never bids, so is not among them."""
+
+    tokens: Tensor  # normalised, in bfloat16
+    context: Tensor
+    log_sensitivities: Tensor  # less their mean
+    length: int
+    level: float  # their mean, over that of all blocks
+    spread: float  # the mean squared distance from the mean token
+
+
+def fit_sensitivities(
+    task: Task, layers: list[TokenAuction], batches: Iterable[Any], steps: int
+) -> float:
+    """Fit the bidders of a frozen model that is at price 0. Returns the tokens of a mean batch."""
+    seen: dict[TokenAuction, list[_Sample]] = {layer: [] for layer in layers}
+    tokens = read = 0
+    for batch in batches:
+        for layer, sample in _observe(task, layers, batch):
+            seen[layer].append(sample)
+        tokens, read = max(sum(s.length for s in each) for each in seen.values()), read + 1
+        if tokens >= _TOKENS:
+            break
+    if not all(seen.values()):
+        raise ValueError("A stack of blocks saw no sample of over one token. Check batches.")
+
+    levels = [math.fsum(s.level for s in each) / len(each) for each in seen.values()]
+    spreads = [math.fsum(s.spread for s in each) / len(each) for each in seen.values()]
+    # Bids of about 1 keep the price within the range of 16 bits.
+    usual = math.fsum(a * a * b for a, b in zip(levels, spreads, strict=True)) / len(layers) or 1
+    for layer, level in zip(progress(layers, len(layers), "fitting bids"), levels, strict=True):
+        layer.log_level.data.fill_(math.log(level**2 / usual))
+        layer.length = round(sum(s.length for s in seen[layer]) / len(seen[layer]))
+        with without_autocast(layer.log_level):
+            _regress(layer.bidder, seen.pop(layer), steps)
+    return tokens / read
+
+
+def _observe(
+    task: Task, layers: list[TokenAuction], batch: Any
+) -> Iterator[tuple[TokenAuction, _Sample]]:
+    calls: list[tuple[TokenAuction, Tensor, Any]] = []
+
+    def note(layer: TokenAuction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        x, named = layer.block.parse(args[1:], kwargs)
+        x = x if x.requires_grad else x.clone().requires_grad_()  # It may be the user's own tensor.
+        calls.append((layer, x, named.get(layer.block.convention.mask)))
+        return (args[0], x), named
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
+        direction = random_direction(task.loss, task.model, lambda: task.forward(task.model, batch))
+    if not calls:
+        return
+    if not direction.requires_grad:
+        raise ValueError(
+            "The model's output doesn't depend on its blocks. Neither it nor forward may detach "
+            "them, or switch gradients off."
+        )
+    grads = torch.autograd.grad(direction, [x for _, x, _ in calls], materialize_grads=True)
+    norms = [grad.float().norm(dim=-1, keepdim=True) for grad in grads]
+    scale = float(
+        torch.stack([norm.sum() / norm.count_nonzero().clamp(min=1) for norm in norms]).mean()
+    )
+    if not math.isfinite(scale):
+        raise ValueError("The model's output or its gradient isn't finite. Check batches.")
+    for (layer, given, mask), norm in zip(calls, norms, strict=True):
+        x, norm = layer.block.turn(given.detach()).float(), layer.block.turn(norm)[..., 0]
+        real = (layer.block.padding(mask, x) or [torch.ones_like(norm, dtype=torch.bool)])[0]
+        for tokens, own, kept in zip(x, norm / (scale or 1) + 1e-6, real, strict=True):
+            if kept.sum() > 1:
+                yield layer, _sample(tokens[kept], own[kept][1:])
+
+
+def _sample(x: Tensor, sensitivities: Tensor) -> _Sample:
+    with without_autocast(x):
+        tokens, context = TokenBidder.features(x[None], x.new_full((1, len(x)), 1 / len(x)))
+    logs = sensitivities.log()
+    kept = torch.randperm(len(logs), device=x.device)[: max(int(_KEPT * len(logs)), _FEWEST_KEPT)]
+    rows = tokens[0, 1:][kept].bfloat16(), context[0], (logs - logs.mean())[kept]
+    return _Sample(*rows, len(x), float(sensitivities.mean()), float(x.var(0).sum()))
+
+
+def _regress(bidder: TokenBidder, samples: list[_Sample], steps: int) -> None:
+    """Squared error on logs: a few huge tokens would make any other loss diverge."""
+    tokens, targets = (torch.cat([s[field] for s in samples]) for field in (0, 2))  # type: ignore[misc]
+    contexts = torch.stack([s.context for s in samples])
+    owners = torch.repeat_interleave(
+        torch.tensor([len(s.tokens) for s in samples], device=tokens.device)
+    )
+    optimizer = torch.optim.AdamW(bidder.requires_grad_().parameters(), weight_decay=0.1)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = _LR * min(1, 2 - 2 * step / steps)
+        rows = torch.randint(len(tokens), (min(_STEP_TOKENS, len(tokens)),), device=tokens.device)
+        predicted = bidder.score(tokens[rows].float()[:, None], contexts[owners[rows]])
+        F.mse_loss(predicted[:, 0], targets[rows]).backward()
+        nn.utils.clip_grad_norm_(bidder.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    bidder.requires_grad_(False)

@@ -1,0 +1,101 @@
+"""`speed_up`: try each route, measure it, and keep the fastest setting that is good enough."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from bidroute._utils import checks
+from bidroute._utils.batches import Batches, Forward, call
+from bidroute._utils.probes import check_trainable, evaluating
+from bidroute.conversion import ROUTES
+from bidroute.core.layer import RoutedLayer
+from bidroute.search.comparison import checked_trial
+from bidroute.search.judge import Metric
+from bidroute.search.plan import Clock, OutOfTime
+from bidroute.search.search import Attempt
+
+TIME_LIMIT = 840.0
+_MOST_BATCHES = 400
+
+
+def speed_up(
+    model: nn.Module,
+    batches: Iterable[Any],
+    max_loss: float = 0.01,
+    *,
+    metric: Metric | None = None,
+    kind: str = "auto",
+    time_limit: float = TIME_LIMIT,
+    routes: Sequence[str] = ROUTES,
+    forward: Forward = call,
+    serve: Forward | None = None,
+    runtime: str = "torch",
+    mask: str | None = "attention_mask",
+) -> nn.Module:
+    """Leave a trained `model` at the fastest setting that loses at most `max_loss`, and return it.
+
+    It holds some batches out, fits each route that can save time, and measures quality and time at
+    several budgets. It prints that table. If no setting is good enough and 1.1× as fast, the model
+    stays as it is, and so it does after an error or Ctrl-C. No weight of the model changes.
+
+    Args:
+        model: Any module with MLPs made of linear layers, or with stacks of attention blocks.
+        batches: At least two, of the shape and kind that you serve: tensors, tuples of positional
+            arguments or dicts of keyword arguments. A few hundred samples are enough.
+        max_loss: The share of the task's quality that may be lost.
+        metric: `metric(model)` gives the quality, where higher is better. Without it, the loss is
+            estimated from the stock model's outputs. In an ONNX runtime it gets a function from a
+            batch to the output.
+        kind: What the output holds: `"classes"`, `"labels"`, `"spans"`, `"scores"`, `"embeddings"`,
+            `"text"` or `"generated"`. `"auto"` knows transformers' outputs, and takes any other
+            for scores.
+        time_limit: Seconds. Fitting shrinks to suit them, and then the best setting so far stands.
+        routes: Which of `"tokens"`, `"experts"` and `"both"` to try.
+        forward: `forward(model, batch)` runs any other kind of batch, or picks what must be kept.
+        serve: `serve(model, batch)` is the call to time, if it is another, such as `generate`.
+        runtime: `"onnx"` and `"onnx-int8"` judge and time the model as `bidroute.onnx` exports it.
+            The loss then includes that of int8, and the time is against the stock model's there.
+        mask: The argument of `model.forward`, if it has it, that is 1 for real tokens.
+
+    Examples:
+        >>> import torch
+        >>> model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
+        >>> model = speed_up(model, torch.randn(6, 200, 16).unbind(), kind="classes")
+        >>> type(model[0]).__name__  # It is too small to gain anything.
+        'Linear'
+    """
+    clock = Clock(checks.number("time_limit", time_limit))
+    trial = checked_trial(forward, serve, kind, metric, runtime, mask)
+    check_request(model, max_loss, routes)
+    data = Batches(batches, _MOST_BATCHES)
+    if len(data) < 2:
+        raise ValueError("speed_up needs at least 2 batches, one to fit on and one to judge on.")
+
+    with evaluating(model.modules()):
+        attempt = Attempt(model, data, trial, max_loss, clock, routes)
+        with suppress(OutOfTime):
+            attempt.run()
+    return attempt.conclude()
+
+
+def check_request(model: nn.Module, max_loss: float, routes: Sequence[str]) -> None:
+    """Raise unless `speed_up` can start on these."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be an nn.Module, got {type(model).__name__}. bidroute.hf.speed_up takes "
+            "a pipeline."
+        )
+    if any(isinstance(module, RoutedLayer) for module in model.modules()):
+        raise ValueError(
+            "The model has routed layers already. bidroute.compare measures its budgets, and "
+            "bidroute.set_compute chooses one."
+        )
+    check_trainable(model)
+    if checks.number("max_loss", max_loss) >= 1:
+        raise ValueError(f"max_loss is a share below 1, such as 0.01 for 1%, got {max_loss!r}")
+    if isinstance(routes, str) or not routes:
+        raise TypeError(f'routes must be a list, such as ["tokens"], got {routes!r}')
+    for route in routes:
+        checks.choice("routes", route, ROUTES)

@@ -1,0 +1,352 @@
+import copy
+import json
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as tf
+from architectures import DENSE, IMAGE, SPARSE, TEXT, images, text, translation
+from builders import assert_same, mlp, snapshot
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.testing import assert_close
+
+import bidroute.hf
+from bidroute import (
+    BiddingRouter,
+    FeedForwardExperts,
+    MixtureOfExperts,
+    calibrate,
+    convert,
+    set_compute,
+    supermask,
+    track,
+)
+from bidroute.checkpoint import patches
+
+pytestmark = pytest.mark.own_device
+SAVED = Path(__file__).parents[1] / "saved"
+
+
+def assert_comes_back(model, batch, folder, **options):
+    loaded = bidroute.hf.from_pretrained(folder, **options)
+    assert type(loaded) is type(model)
+    assert_same(snapshot(loaded), snapshot(model))
+    assert_same(loaded(**batch)[0], model(**batch)[0])
+    return loaded
+
+
+def converted(stock, batch, **options):
+    return convert(copy.deepcopy(stock.eval()), [batch], target_compute=0.5, steps=2, **options)
+
+
+def by_hand(model, own_modules=False):
+    experts = [mlp(4, 16), mlp(8, 16)] if own_modules else FeedForwardExperts(16, 8, 2)
+    layer = MixtureOfExperts(experts, BiddingRouter(16, 2))
+    model.model.layers[1].mlp = nn.Sequential(nn.Linear(16, 16), layer) if own_modules else layer
+    return model.eval()
+
+
+def llama(kind):
+    stock = DENSE["llama"][0]()
+    if kind == "swapped":
+        return bidroute.hf.swap_experts(SPARSE["mixtral"]().eval())
+    return converted(stock, text()) if kind == "converted" else by_hand(stock)
+
+
+def clip():
+    config = tf.CLIPConfig(text_config=TEXT | {"eos_token_id": 2}, vision_config=IMAGE)
+    return tf.CLIPModel(config).eval()
+
+
+def assert_refused(loader, folder):
+    with pytest.raises(ValueError, match=r"bidroute\.hf\.from_pretrained"):
+        loader.from_pretrained(folder)
+
+
+def compute(model, batch):
+    with track(model) as usage:
+        model(**batch)
+    return usage.compute
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_a_converted_model_comes_back_and_the_stock_loader_gives_the_original(name, tmp_path):
+    build, draw = DENSE[name]
+    model = converted(stock := build(), draw())
+    model.save_pretrained(tmp_path / "first", max_shard_size="20KB")
+    assert_comes_back(model, draw(), tmp_path / "first").save_pretrained(tmp_path / "second")
+    set_compute(assert_comes_back(model, draw(), tmp_path / "second"), 0.3)
+    dense, info = type(model).from_pretrained(tmp_path / "second", output_loading_info=True)
+    assert not any(info.values())
+    assert_close(dense.state_dict(), stock.state_dict())
+
+
+def test_a_tuned_model_is_saved_as_what_it_computes_in_full(tmp_path):
+    model, batch = converted(DENSE["llama"][0](), text(), tune_steps=3, tune_lr=0.01), text()
+    model.save_pretrained(tmp_path)
+    set_compute(model, 1)
+    dense = tf.AutoModelForCausalLM.from_pretrained(
+        tmp_path, config=tf.LlamaConfig(**TEXT, tie_word_embeddings=True)
+    )
+    assert_close(dense(batch["input_ids"])[0], model(batch["input_ids"])[0], atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_that_has_outgrown_its_stock_form_is_saved_whole(tmp_path):
+    (model := llama("converted")).save_pretrained(tmp_path)
+    model.model.layers[1].mlp.down_proj.bias.data += 1  # Llama has no such bias.
+    model.save_pretrained(tmp_path)
+    assert_refused(tf.AutoModel, tmp_path)
+    assert_comes_back(model, text(), tmp_path)
+
+
+@pytest.mark.parametrize("saved", [tf.BertModel, tf.BertForMaskedLM])
+@pytest.mark.parametrize("loader", [tf.AutoModel, tf.AutoModelForSequenceClassification])
+@pytest.mark.parametrize("outdated", [False, True])
+def test_restore_takes_another_head_and_keeps_the_dial_as_it_was(tmp_path, saved, loader, outdated):
+    model, batch = converted(saved(tf.BertConfig(**TEXT)), text()), text()
+    if outdated:
+        model.base_model.embeddings.word_embeddings.weight.data.mul_(2)
+    model.save_pretrained(tmp_path)
+    loaded = bidroute.hf.restore(loader.from_pretrained(tmp_path), tmp_path)
+    ours, theirs = (m(**batch, output_hidden_states=True).hidden_states for m in (loaded, model))
+    assert_same(ours, theirs)
+    assert compute(loaded, batch) == compute(model, batch)
+    if not outdated:
+        set_compute(loaded, 0.3)
+        loaded.base_model.embeddings.word_embeddings.weight.data.mul_(2)
+    with pytest.raises(RuntimeError, match="calibrate"):
+        set_compute(loaded, 0.3)
+
+
+def test_restore_takes_one_tower(tmp_path):
+    model, pictures, words = (
+        converted(stock := clip(), text() | images()),
+        images(),
+        text(),
+    )
+    model.save_pretrained(tmp_path)
+    towers = (
+        (tf.CLIPVisionModel, "vision_model", pictures),
+        (tf.CLIPTextModel, "text_model", {"input_ids": words["input_ids"]}),
+    )
+    for loader, name, batch in towers:
+        tower = loader.from_pretrained(tmp_path)
+        assert_close(tower(**batch)[0], getattr(stock, name)(**batch)[0], atol=1e-4, rtol=1e-4)
+        bidroute.hf.restore(tower, tmp_path)
+        assert_same(tower(**batch)[0], getattr(model, name)(**batch)[0])
+        set_compute(tower, 0.3)
+
+
+def test_restore_takes_an_encoder_in_any_holder(tmp_path):
+    model, batch = converted(DENSE["t5"][0](), translation()), {"input_ids": text()["input_ids"]}
+    model.save_pretrained(tmp_path)
+    holder = nn.ModuleList([nn.Linear(2, 2), tf.T5EncoderModel.from_pretrained(tmp_path)])
+    assert bidroute.hf.restore(holder, tmp_path) is holder
+    assert_same(holder[1](**batch)[0], model.encoder(**batch)[0])
+    with pytest.raises(ValueError, match="holds 2"):
+        bidroute.hf.restore(holder.append(model), tmp_path)
+
+
+def test_restore_follows_weights_that_transformers_has_renamed(tmp_path):
+    model, batch = converted(DENSE["gpt2"][0](), text()), {"input_ids": text()["input_ids"]}
+    model.save_pretrained(tmp_path)
+    renamed = tf.GPT2LMHeadModel.from_pretrained(tmp_path)
+    for block in renamed.transformer.h:
+        block.mlp = nn.Sequential(block.mlp.c_fc, block.mlp.act, block.mlp.c_proj)
+    assert_same(bidroute.hf.restore(renamed, tmp_path)(**batch)[0], model(**batch)[0])
+
+
+def test_restore_refuses_other_weights_and_changes_nothing(tmp_path):
+    llama("converted").save_pretrained(tmp_path)
+    (other := DENSE["llama"][0]()).save_pretrained(tmp_path)
+    before = snapshot(other)
+    with pytest.raises(ValueError, match="for other weights"):
+        bidroute.hf.restore(other, tmp_path)
+    assert_same(snapshot(other), before)
+
+
+@pytest.mark.parametrize("kind", ["converted", "by hand"])
+def test_a_reused_folder_and_a_variant_give_the_last_save(tmp_path, kind):
+    llama("by hand" if kind == "converted" else "converted").save_pretrained(tmp_path)
+    (model := llama(kind)).save_pretrained(tmp_path, max_shard_size="20KB")
+    assert_comes_back(model, text(), tmp_path)
+    (other := llama(kind)).save_pretrained(tmp_path, variant="other")
+    assert_comes_back(other, text(), tmp_path, variant="other")
+    assert_comes_back(model, text(), tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["converted", "by hand"])
+@pytest.mark.parametrize("change", ["extra", "lost"])
+def test_every_tensor_is_loaded_or_named(tmp_path, kind, change):
+    llama(kind).save_pretrained(tmp_path)
+    state = load_file(file := tmp_path / "model.safetensors")
+    norm = state.pop("model.norm.weight") if change == "lost" else None
+    save_file(state | ({"extra": torch.ones(1)} if norm is None else {}), file, {"format": "pt"})
+    with pytest.raises(ValueError, match=r"extra|model\.norm\.weight"):
+        bidroute.hf.from_pretrained(tmp_path)
+
+
+def test_a_stock_folder_is_named(tmp_path):
+    DENSE["bert"][0]().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="has no routed layers"):
+        bidroute.hf.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_a_bfloat16_model_keeps_its_float32_prices(tmp_path, name):
+    model = converted(DENSE[name][0](), text()).bfloat16()
+    model.save_pretrained(tmp_path)
+    loaded = bidroute.hf.from_pretrained(tmp_path)
+    assert_same(snapshot(loaded), snapshot(model))
+    assert type(model).from_pretrained(tmp_path).dtype == torch.bfloat16
+
+
+def test_t5_keeps_its_float32_layers_under_float16(tmp_path):
+    model, batch = converted(DENSE["t5"][0](), translation()), translation()
+    model.save_pretrained(tmp_path)
+    loaded = bidroute.hf.from_pretrained(tmp_path, dtype=torch.float16)
+    assert loaded.encoder.block[0].layer[1].DenseReluDense.wo.bias.dtype == torch.float32
+    for each in model, loaded:
+        set_compute(each, 1)
+    assert_close(loaded(**batch).logits.float(), model(**batch).logits, atol=0.05, rtol=0.05)
+
+
+@pytest.mark.parametrize("kind", ["converted", "by hand", "swapped"])
+def test_an_offloaded_model_runs_and_saves(tmp_path, kind):
+    model, batch = llama(kind), text()
+    model.save_pretrained(tmp_path / "first")
+    places = ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"]
+    device_map = dict.fromkeys(places, "cpu") | {"model.layers.1": "disk"}
+    loaded = bidroute.hf.from_pretrained(
+        tmp_path / "first", device_map=device_map, offload_folder=tmp_path / "disk"
+    )
+    with torch.no_grad():
+        assert_close(loaded(**batch).logits, model(**batch).logits)
+    assert all(p.is_meta for p in loaded.model.layers[1].mlp.parameters() if p.ndim == 3)
+    loaded.save_pretrained(tmp_path / "second")
+    again = bidroute.hf.from_pretrained(tmp_path / "second")
+    assert_close(again(**batch).logits, model(**batch).logits)
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_swapped_experts_come_back_and_the_stock_loader_gives_the_original(name, tmp_path):
+    stock = SPARSE[name]().eval()
+    model = bidroute.hf.swap_experts(copy.deepcopy(stock))
+    calibrate(model, [text()])
+    set_compute(model, 0.3)
+    model.save_pretrained(tmp_path)
+    set_compute(assert_comes_back(model, text(), tmp_path), 0.2)
+    assert_same(tf.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), stock.state_dict())
+    headless, batch = bidroute.hf.restore(tf.AutoModel.from_pretrained(tmp_path), tmp_path), text()
+    assert compute(headless, batch) == compute(model, batch)
+
+
+@pytest.mark.parametrize("own_modules", [False, True])
+def test_layers_swapped_in_by_hand_come_back(tmp_path, own_modules):
+    model = by_hand(DENSE["llama"][0](), own_modules)
+    model.save_pretrained(tmp_path)
+    assert_refused(type(model), tmp_path)
+    if own_modules:
+        with pytest.raises(ValueError, match=r"prepare=|original was built"):
+            bidroute.hf.from_pretrained(tmp_path)
+    prepare = (lambda stock: by_hand(stock, True)) if own_modules else None
+    assert_comes_back(model, text(), tmp_path, prepare=prepare)
+    fresh = bidroute.hf.restore(by_hand(DENSE["llama"][0](), own_modules), tmp_path)
+    assert_same(snapshot(fresh), snapshot(model))
+
+
+def test_the_guard_covers_towers_and_no_config_in_memory(tmp_path):
+    model = clip()
+    layer = MixtureOfExperts(FeedForwardExperts(16, 8, 2), BiddingRouter(16, 2))
+    model.vision_model.encoder.layers[0].mlp = layer
+    model.save_pretrained(tmp_path)
+    assert_refused(tf.CLIPVisionModel, tmp_path)
+    loaded = assert_comes_back(model.eval(), text() | images(), tmp_path)
+    assert "bidroute" not in json.dumps([model.config.to_dict(), loaded.config.to_dict()])
+
+
+def test_config_options_apply(tmp_path):
+    converted(DENSE["bert"][0](), text()).save_pretrained(tmp_path)
+    loaded = bidroute.hf.from_pretrained(tmp_path, output_hidden_states=True, dtype=torch.float64)
+    assert loaded(**text()).hidden_states[-1].dtype == torch.float64
+
+
+def test_a_push_to_the_hub_takes_the_routing(tmp_path, monkeypatch):
+    class Hub:
+        repo_id = "name"
+
+        def create_repo(self, *args, **kwargs):
+            return self
+
+        def save(self, path):
+            pass
+
+    uploaded = []
+    monkeypatch.setattr(tf.modeling_utils, "hf_api", Hub)
+    monkeypatch.setattr(tf.modeling_utils, "create_and_tag_model_card", lambda *a, **k: Hub())
+    monkeypatch.setattr(
+        tf.PreTrainedModel,
+        "_upload_modified_files",
+        lambda *a, **k: uploaded.extend(tmp_path.rglob("*")),
+    )
+    llama("converted").save_pretrained(tmp_path, push_to_hub=True)
+    assert tmp_path / "routing/bidroute.safetensors" in uploaded
+
+
+@pytest.mark.parametrize(
+    ("name", "layers"), [("bert", None), ("vit", ["vit.embeddings.position_embeddings"])]
+)
+def test_a_masked_model_is_saved_as_what_it_computes(name, layers, tmp_path):
+    model, batch = supermask.learn(DENSE[name][0](), "bernoulli", layers=layers), DENSE[name][1]()
+    model.train().save_pretrained(tmp_path)
+    for loader in type(model), bidroute.hf:
+        assert_same(loader.from_pretrained(tmp_path)(**batch)[0], model.eval()(**batch)[0])
+
+
+def test_the_patches_can_be_removed():
+    model = llama("by hand")
+    wrapper = tf.PreTrainedModel.save_pretrained
+    patches.remove()
+    assert tf.PreTrainedModel.save_pretrained is wrapper.__wrapped__
+    copy.deepcopy(model)
+    assert tf.PreTrainedModel.save_pretrained.__wrapped__ is wrapper.__wrapped__
+
+
+def test_a_library_that_is_imported_after_a_layer_is_built_is_patched(tmp_path):
+    (tmp_path / "peft.py").write_text("def get_peft_model_state_dict(): ...")
+    script = (
+        "import bidroute as b\n"
+        "b.MixtureOfExperts(b.FeedForwardExperts(2, 2, 2), b.DenseRouter(2, 2))\n"
+        f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n"
+        "import peft; peft.get_peft_model_state_dict.__wrapped__"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_model_saved_in_format_1_still_opens_with_its_dial():
+    model = bidroute.hf.from_pretrained(SAVED / "format-1")
+    case = load_file(SAVED / "format-1-outputs.safetensors")
+    batch = {name: case[name] for name in ("input_ids", "attention_mask")}
+    assert_close(model(**batch).logits, case["as_saved"], atol=1e-4, rtol=1e-4)
+    set_compute(model, 0.3)
+    assert_close(model(**batch).logits, case["at_0.3"], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["converted", "by hand"])
+def test_offline_a_cached_model_loads_and_an_uncached_routing_file_is_named(kind, tmp_path):
+    model, repo = llama(kind), tmp_path / "models--me--model"
+    model.save_pretrained(cached := repo / "snapshots" / ("a" * 40))
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text("a" * 40)
+    options = {"cache_dir": tmp_path, "local_files_only": True}
+    assert_comes_back(model, text(), "me/model", **options)
+    if kind == "converted":  # A stock loader would have left the cache so.
+        (cached / "routing" / "bidroute.safetensors").unlink()
+        stock = type(model).from_pretrained("me/model", **options)
+        for load in bidroute.hf.from_pretrained, partial(bidroute.hf.restore, stock):
+            with pytest.raises(OSError, match=r"cache has no routing/.*offline"):
+                load("me/model", **options)
