@@ -12,9 +12,8 @@ from torch.compiler import is_exporting
 from bidroute._torch import transformed
 from bidroute._utils.passes import unobserved
 from bidroute._utils.tensors import without_autocast
-from bidroute.kernels import gpu, portable, reference
+from bidroute.kernels import dense, gpu, portable, reference
 from bidroute.kernels.choice import KERNELS, choose
-from bidroute.kernels.cpu.matrices import dense
 from bidroute.kernels.job import Job, Needs, Parameters
 
 

@@ -100,7 +100,7 @@ def as_on_a_device(monkeypatch):
 
     def pretend():
         graph, tolist = Graph(), torch.Tensor.tolist
-        for module in "arrival", "calling", "groups", "joining", "rounds":
+        for module in "stack", "calls", "groups", "joins", "rounds":
             monkeypatch.setattr(f"bidroute.routes.tokens.{module}.at_hand", lambda _: False)
         monkeypatch.setattr(torch.Tensor, "tolist", lambda t: graph.waits.append("") or tolist(t))
         return graph

@@ -19,9 +19,9 @@ from bidroute.core import padding
 from bidroute.core.auction import Terms
 from bidroute.core.context import Decision
 from bidroute.core.layer import Bill, RoutedLayer, Spending
-from bidroute.core.replay import replay
 from bidroute.experts.int8 import on_the_interface
 from bidroute.routers import Auction, Routing
+from bidroute.routes.gates import replay
 from bidroute.routes.gates.bidder import ChoiceBidder
 from bidroute.routes.gates.interface import parameters_of, run_winners, use_kernels
 
