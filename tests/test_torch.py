@@ -226,7 +226,7 @@ def test_hooks_show_until_they_are_removed():
     module = nn.Identity()
 
     def hooks():
-        return [_torch.has_hooks(module, before=before) for before in (True, False)]
+        return [_torch.hooks_of(module, before=before) for before in (True, False)]
 
     with module.register_forward_pre_hook(print):
         assert hooks() == [True, False]

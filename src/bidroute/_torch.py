@@ -85,9 +85,15 @@ def parameters_of(module: nn.Module) -> Mapping[str, Tensor | None]:
     return module._parameters
 
 
-def has_hooks(module: nn.Module, *, before: bool) -> bool:
-    """Whether hooks run `before` its `forward`, or else after it. No public call lists them."""
-    return bool(module._forward_pre_hooks if before else module._forward_hooks)
+def hooks_of(module: nn.Module | None, *, before: bool) -> Mapping[int, Callable[..., Any]]:
+    """The hooks that run `before` its `forward`, or else after it. No public call lists them.
+
+    None stands for the hooks on all modules.
+    """
+    if module is None:
+        every = nn.modules.module
+        return every._global_forward_pre_hooks if before else every._global_forward_hooks
+    return module._forward_pre_hooks if before else module._forward_hooks
 
 
 def unwrapped_name(name: str) -> str:

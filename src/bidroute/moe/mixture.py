@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_exporting
 
-from bidroute._torch import children_of, has_hooks
+from bidroute._torch import children_of, hooks_of
 from bidroute._utils.options import describe
 from bidroute._utils.passes import refuse_recording
 from bidroute._utils.rejections import InputError, Rejection
@@ -280,7 +280,7 @@ class MixtureOfExperts(RoutedLayer):
         if not torch.compiler.is_compiling():
             router = self.context.own_router or router
         # Any other router may mix its items, and a hook may change who won.
-        predictable = isinstance(router, Router) and not has_hooks(router, before=False)
+        predictable = isinstance(router, Router) and not hooks_of(router, before=False)
         price = None if auction is None else self.context.price(auction.price, features, shape)
         recorded = self.context.recorded(features, shape, real, self.num_experts)
         route = partial(self._route, router, auction, Item.of(samples))

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
-from bidroute._torch import children_of, has_hooks
+from bidroute._torch import children_of, hooks_of
 from bidroute._utils.probes import evaluating
 from bidroute._utils.rejections import Rejection, call_theirs
 from bidroute._utils.tensors import mismatch, without_autocast
@@ -62,7 +62,7 @@ def _unlike_linear(model: nn.Module, site: Site, uses: Counter[nn.Parameter]) ->
             return f"{name} has parameters besides its weight and bias; merge them first"
         if any(uses[p] > 1 for p in module.parameters()):
             return f"{name} shares its weights with another layer"
-        if has_hooks(module, before=True) or has_hooks(module, before=False):
+        if hooks_of(module, before=True) or hooks_of(module, before=False):
             return f"{name} has a hook, which would no longer run; remove it first"
         if type(module).forward is not nn.Linear.forward and not _is_affine(module):
             return f"{name} computes more than a linear layer"

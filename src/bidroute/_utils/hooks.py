@@ -1,0 +1,27 @@
+"""Finds out whether a user's code is looking inside a module."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from torch import nn
+
+from bidroute._torch import hooks_of
+
+# Their hooks move weights, count FLOPs or collect outputs, and suit any shape. transformers leaves
+# its own on a model for good, after one call that asks for hidden states.
+_HOUSEKEEPERS = "torch.", "transformers.", "bidroute."
+
+
+def watched(before: Iterable[nn.Module], after: Iterable[nn.Module]) -> bool:
+    """Whether a user's hook runs `before` any of those modules, or `after` any of these."""
+    for modules, side in (before, True), (after, False):
+        for module in (None, *modules):
+            if (hooks := hooks_of(module, before=side)) and any(map(_is_users, hooks.values())):
+                return True
+    return False
+
+
+def _is_users(hook: object) -> bool:
+    while isinstance(hook, partial):
+        hook = hook.func
+    return not (getattr(hook, "__module__", None) or "").startswith(_HOUSEKEEPERS)
