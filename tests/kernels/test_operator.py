@@ -125,6 +125,6 @@ def test_the_flop_counter_sees_what_it_would_in_the_reference():
 
 def test_the_operator_is_registered_correctly():
     experts, x, won, weights = case(10, 8, 6, 5, dtype=torch.float32, bias=True)
-    inputs = False, x, weights, *experts.parameters(), None, None, won, "swiglu", None, None
+    inputs = False, x, weights, *experts.parameters(), None, None, None, won, "swiglu", None, None
     results = torch.library.opcheck(torch.ops.bidroute.feed_forward.default, inputs)
     assert set(results.values()) == {"SUCCESS"}

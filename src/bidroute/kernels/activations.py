@@ -20,10 +20,11 @@ class Activation:
     derivative: Callable[[Tensor, Tensor], Tensor]  # (gradient of the output, input)
     gated: bool = False
 
-    def __call__(self, pre: Tensor) -> Tensor:
+    def __call__(self, *pre: Tensor) -> Tensor:
+        """Takes one tensor, or the gate and the value."""
         if not self.gated:
-            return self.function(pre)
-        gate, value = pre.chunk(2, dim=-1)
+            return self.function(*pre)
+        gate, value = pre if len(pre) == 2 else pre[0].chunk(2, dim=-1)
         return self.function(gate).mul_(value)
 
     def with_backward(self, pre: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

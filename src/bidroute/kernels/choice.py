@@ -14,6 +14,7 @@ class Kernel(Protocol):
 
     It may also have `defers(job) -> bool`, to leave a job that it could take to a faster kernel.
     It gets int8 weights dequantised, except in the `forward` of a kernel with `READS_INT8 = True`.
+    Its `forward` and `backward` get a separate gate joined to `up`, unless `READS_GATE = True`.
     """
 
     def refusal(self, job: Job) -> str | None:

@@ -31,10 +31,16 @@ def masked(job: Job) -> Tensor:
     """Run every expert on every item, and count only the winners. No shape depends on them."""
     x, won, weights, parameters, activation, _ = job
     # Autocast would cache its casts, and miss an optimizer's update within one `with`.
-    up, down, up_bias, down_bias, *_ = parameters.to(x.dtype)
+    parameters = parameters.to(x.dtype)
+    down, down_bias = parameters.down, parameters.down_bias
     x = x.where(won.any(1, keepdim=True), 0)  # Padding may be NaN.
     scales = weights.where(won, 0).to(x.dtype)
-    pre = F.linear(x, up.flatten(0, 1), None if up_bias is None else up_bias.flatten())
-    hidden = ACTIVATIONS[activation](pre.unflatten(1, up.shape[:2])) * scales.unsqueeze(2)
+    pre = [_side_by_side(x, *layer) for layer in parameters.up_layers()]
+    hidden = ACTIVATIONS[activation](*pre) * scales.unsqueeze(2)
     y = F.linear(hidden.flatten(1), rearrange(down, "e o h -> o (e h)"))
     return y if down_bias is None else y.addmm(scales, down_bias)
+
+
+def _side_by_side(x: Tensor, up: Tensor, bias: Tensor | None) -> Tensor:
+    pre = F.linear(x, up.flatten(0, 1), None if bias is None else bias.flatten())
+    return pre.unflatten(1, up.shape[:2])

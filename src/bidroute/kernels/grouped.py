@@ -4,7 +4,7 @@ The winners lie in slots, expert by expert, and each step handles all the slots 
 """
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from bidroute.kernels.activations import ACTIVATIONS
 from bidroute.kernels.job import Gradients, Job, Needs, dequantize
 
 READS_INT8 = True  # It dequantises one busy expert at a time.
+READS_GATE = True
 
 # BLAS repacks a product's right operand. Up to this many rows an expert, let that be the rows.
 _FEW_ROWS = 8
@@ -26,7 +27,7 @@ def refusal(job: Job) -> None:
 
 def forward(job: Job, keep: bool) -> tuple[Tensor, list[Tensor]]:
     """Return the output, and with `keep`, the up projections [S, U]."""
-    slots, (_, down, _, down_bias, _, down_scale) = Slots(job), job.parameters
+    slots, (_, down, _, down_bias, _, down_scale, _) = Slots(job), job.parameters
     pre = _up(job, slots, slots.gather(job.x))
     hidden = ACTIVATIONS[job.activation](pre).mul_(slots.scales)
     kept = [pre] if keep else []
@@ -59,7 +60,9 @@ def backward(job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradie
             grad_pre, torch.arange(len(grad_pre), device=up.device), slots.loads
         ).to(up_bias.dtype)
     if needs.x:
-        grad_x = slots.sum(slots.multiply(grad_pre, up))
+        ups = job.parameters.ups
+        terms = map(slots.multiply, grad_pre.chunk(len(ups), 1), ups)
+        grad_x = slots.sum(reduce(Tensor.add_, terms))
     return Gradients(grad_x, grad_weights, grad_up, grad_down, grad_up_bias)
 
 
@@ -145,8 +148,9 @@ class Slots:
 
 
 def _up(job: Job, slots: Slots, rows: Tensor) -> Tensor:
-    up, _, bias, _, scales, _ = job.parameters
-    pre = slots.linear(rows, up, scales)
+    _, _, bias, _, scales, *_ = job.parameters
+    parts = [slots.linear(rows, up, scales) for up in job.parameters.ups]
+    pre = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
     return pre if bias is None else pre.add_(bias.to(pre.dtype).index_select(0, slots.experts))
 
 

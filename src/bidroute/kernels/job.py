@@ -13,6 +13,9 @@ class Parameters(NamedTuple):
     """One `nn.Linear` pair for each expert, stacked.
 
     With scales, `up` and `down` are int8, and each row stands for itself times its scale.
+
+    With a `gate`, `up` is only the value [E, H, D], and the two stand for their concatenation.
+    They have one floating-point dtype, and `up_bias` is still that of both.
     """
 
     up: Tensor  # [E, U, D]
@@ -21,18 +24,45 @@ class Parameters(NamedTuple):
     down_bias: Tensor | None = None  # [E, O]
     up_scale: Tensor | None = None  # [E, U]
     down_scale: Tensor | None = None  # [E, O]
+    gate: Tensor | None = None  # [E, H, D]
 
     def to(self, dtype: torch.dtype) -> Parameters:
         """The same experts in a floating-point `dtype`, with no scales."""
         up = dequantize(self.up, self.up_scale, dtype)
         down = dequantize(self.down, self.down_scale, dtype)
-        biases = (b if b is None else b.to(dtype) for b in (self.up_bias, self.down_bias))
-        return Parameters(up, down, *biases)
+        up_bias, down_bias, gate = (
+            t if t is None else t.to(dtype) for t in (self.up_bias, self.down_bias, self.gate)
+        )
+        return Parameters(up, down, up_bias, down_bias, gate=gate)
+
+    def joined(self) -> Parameters:
+        """The same experts, with any `gate` copied into `up`."""
+        if self.gate is None:
+            return self
+        return self._replace(up=torch.cat([self.gate, self.up], 1), gate=None)
+
+    @property
+    def ups(self) -> tuple[Tensor, ...]:
+        """The parts of the up projection, in the order of its outputs."""
+        return (self.up,) if self.gate is None else (self.gate, self.up)
+
+    def up_layers(self) -> list[tuple[Tensor, Tensor | None]]:
+        """Each of the `ups`, with its part of the bias."""
+        if self.gate is None or self.up_bias is None:
+            return [(up, self.up_bias) for up in self.ups]
+        return list(zip(self.ups, self.up_bias.chunk(2, 1), strict=True))
+
+    @property
+    def up_shape(self) -> tuple[int, int, int]:
+        """[E, U, D], with any `gate`."""
+        experts, outputs, dim = self.up.shape
+        return experts, outputs if self.gate is None else 2 * outputs, dim
 
     @property
     def flops(self) -> int:
         """FLOPs of one expert for one item."""
-        return 2 * (self.up.shape[1:].numel() + self.down.shape[1:].numel())
+        _, outputs, dim = self.up_shape
+        return 2 * (outputs * dim + self.down.shape[1:].numel())
 
 
 def dequantize(rows: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -61,7 +91,8 @@ class Job(NamedTuple):
 
     def check(self) -> None:
         """Raise unless the tensors fit together. Kernels that work on addresses rely on that."""
-        x, won, weights, (up, down, up_bias, down_bias, up_scale, down_scale), activation, _ = self
+        x, won, weights, parameters, activation, _ = self
+        up, down, up_bias, down_bias, up_scale, down_scale, gate = parameters
         halves = 1 + ACTIVATIONS[checks.choice("activation", activation, ACTIVATIONS)].gated
         if x.ndim != 2 or down.ndim != 3 or won.dtype != torch.bool:
             raise ValueError(
@@ -79,11 +110,17 @@ class Job(NamedTuple):
                 "up and down must both be int8 and have scales, or else neither. Got "
                 f"{up.dtype} and {down.dtype}. bidroute.quantize_experts makes int8 experts."
             )
+        if gate is not None and (halves == 1 or int8 or gate.dtype != up.dtype):
+            raise ValueError(
+                "A separate gate needs a gated activation, and the floating-point dtype of up. "
+                f"Got {activation}, a gate of {gate.dtype} and an up of {up.dtype}"
+            )
         (items, dim), (experts, outputs, units), device = x.shape, down.shape, x.device
         for name, tensor, shape in (
             ("won", won, (items, experts)),
             ("weights", weights, (items, experts)),
-            ("up", up, (experts, halves * units, dim)),
+            ("up", up, (experts, halves * units if gate is None else units, dim)),
+            ("gate", gate, (experts, units, dim)),
             ("down", down, (experts, outputs, units)),
             ("up_bias", up_bias, (experts, halves * units)),
             ("down_bias", down_bias, (experts, outputs)),
@@ -109,7 +146,10 @@ class Needs(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Each is contiguous, in its tensor's dtype, or None if it isn't needed."""
+    """Each is contiguous, in its tensor's dtype, or None if it isn't needed.
+
+    `up` is [E, U, D] also where the gate is separate.
+    """
 
     x: Tensor | None
     weights: Tensor | None

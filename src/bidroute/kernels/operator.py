@@ -3,6 +3,7 @@
 The operator and its backward each take their own arguments first, and then the `Arguments`.
 """
 
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,10 @@ from bidroute.kernels.job import Job, Needs, Parameters
 
 
 class Arguments(NamedTuple):
-    """A job and its kernel, flat as an operator needs them. The first six have gradients."""
+    """A job and its kernel, flat as an operator needs them. The first six have gradients.
+
+    That of `up` is also that of any `gate`, until `_differentiate` parts them.
+    """
 
     x: Tensor
     weights: Tensor
@@ -28,6 +32,7 @@ class Arguments(NamedTuple):
     down_bias: Tensor | None
     up_scale: Tensor | None
     down_scale: Tensor | None
+    gate: Tensor | None
     won: Tensor
     activation: str
     max_winners: int | None
@@ -36,13 +41,13 @@ class Arguments(NamedTuple):
     @property
     def job(self) -> Job:
         biases, scales = (self.up_bias, self.down_bias), (self.up_scale, self.down_scale)
-        parameters = Parameters(self.up, self.down, *biases, *scales)
+        parameters = Parameters(self.up, self.down, *biases, *scales, self.gate)
         return Job(self.x, self.won, self.weights, parameters, self.activation, self.max_winners)
 
 
 _ARGUMENTS = (
     "Tensor x, Tensor weights, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias,"
-    " Tensor? up_scale, Tensor? down_scale, Tensor won, str activation,"
+    " Tensor? up_scale, Tensor? down_scale, Tensor? gate, Tensor won, str activation,"
     " int? max_winners, str? kernel"
 )
 
@@ -95,8 +100,14 @@ def _run(job: Job, kernel: str, keep: bool) -> list[Tensor]:
     if not getattr(KERNELS[kernel], "READS_INT8", False):
         job = job.dequantized()
     with without_autocast(job.x):
-        out, kept = KERNELS[kernel].forward(job, keep)
+        out, kept = KERNELS[kernel].forward(_joined_for(kernel, job), keep)
     return [out, *kept]
+
+
+def _joined_for(kernel: str, job: Job) -> Job:
+    if job.parameters.gate is None or getattr(KERNELS[kernel], "READS_GATE", False):
+        return job
+    return job._replace(parameters=job.parameters.joined())
 
 
 def _forward(keep: bool, *flat: Any) -> list[Tensor]:
@@ -108,8 +119,8 @@ def _backward(grad: Tensor, kept: list[Tensor], flags: list[bool], *flat: Any) -
     arguments, needs = Arguments(*flat), Needs(*flags)
     job, bias = arguments.job.dequantized(), arguments.down_bias
     with without_autocast(job.x):
-        kernel = KERNELS[choose(arguments.job, arguments.kernel)]
-        grads, grad_bias = kernel.backward(job, grad.contiguous(), kept, needs), None
+        kernel, grad_bias = choose(arguments.job, arguments.kernel), None
+        grads = KERNELS[kernel].backward(_joined_for(kernel, job), grad.contiguous(), kept, needs)
         # The down bias adds `weights @ bias`, so two thin products do for every kernel.
         if bias is not None and grads.weights is not None:
             grads.weights.add_((grad @ bias.to(grad.dtype).T).where(job.won, 0))
@@ -127,11 +138,9 @@ def _forward_shapes(keep: bool, *flat: Any) -> list[Tensor]:
 def _backward_shapes(
     grad: Tensor, kept: list[Tensor], needs: list[bool], *flat: Any
 ) -> list[Tensor]:
-    return [t.new_empty(t.shape) for t in _needed(flat, needs)]
-
-
-def _needed(flat: Any, needs: Any) -> list[Tensor]:
-    return [t for t, need in zip(flat, needs, strict=False) if need]
+    arguments = Arguments(*flat)
+    joined = arguments._replace(up=arguments.up.new_empty(arguments.job.parameters.up_shape))
+    return [t.new_empty(t.shape) for t in compress(joined, needs)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -151,14 +160,20 @@ def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None,
     if torch.is_grad_enabled() or transformed():
         found = _through_reference(grad, needs, flat)
     else:
-        flags = needs[: len(Needs._fields)]
-        arguments = Arguments(*flat)
-        operator = _overload(
-            torch.ops.bidroute.feed_forward_backward, arguments.job, arguments.kernel
-        )
-        found = operator(grad, kept, flags, *flat)
+        found = _through_kernel(grad, kept, needs, flat)
     remaining = iter(found)
     return None, *(next(remaining) if need else None for need in needs)
+
+
+def _through_kernel(grad: Tensor, kept: Any, needs: list[bool], flat: Any) -> tuple[Tensor, ...]:
+    arguments, wanted = Arguments(*flat), list(compress(Arguments._fields, needs))
+    flags = Needs(*needs[: len(Needs._fields)])._replace(up="up" in wanted or "gate" in wanted)
+    operator = _overload(torch.ops.bidroute.feed_forward_backward, arguments.job, arguments.kernel)
+    grads = operator(grad, kept, list(flags), *flat)
+    found = dict(zip(compress(Needs._fields, flags), grads, strict=True))
+    if flags.up and arguments.gate is not None:
+        found["gate"], found["up"] = found["up"].chunk(2, 1)
+    return tuple(found[name] for name in wanted)
 
 
 def _through_reference(grad: Tensor, needs: list[bool], flat: Any) -> tuple[Tensor, ...]:
@@ -168,7 +183,7 @@ def _through_reference(grad: Tensor, needs: list[bool], flat: Any) -> tuple[Tens
         # Views, because `weights` may itself depend on `x`, and that path is autograd's to add.
         flat = [t.view_as(t) if need else t for t, need in zip(flat, needs, strict=True)]
         out = reference.feed_forward(Arguments(*flat).job)
-    return torch.autograd.grad(out, _needed(flat, needs), grad, create_graph=create_graph)
+    return torch.autograd.grad(out, list(compress(flat, needs)), grad, create_graph=create_graph)
 
 
 def _register(overload: str, *tags: torch.Tag) -> None:

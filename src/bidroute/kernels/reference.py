@@ -19,16 +19,20 @@ def feed_forward(job: Job, experts: list[Any] | None = None) -> Tensor:
     out = x.new_zeros(x.shape[0], parameters.down.shape[1])
     won, weights = won.T, weights.to(x.dtype).T.unsqueeze(2)
     experts = experts or unstacked(parameters, x.dtype)
-    for expert, (up, down, up_bias, down_bias) in enumerate(experts):
+    for expert, (*ups, down) in enumerate(experts):
         items = won[expert].nonzero().squeeze(1)
-        hidden = ACTIVATIONS[activation](F.linear(x.index_select(0, items), up, up_bias))
-        y = F.linear(hidden, down, down_bias) * weights[expert].index_select(0, items)
+        rows = x.index_select(0, items)
+        hidden = ACTIVATIONS[activation](*(F.linear(rows, *up) for up in ups))
+        y = F.linear(hidden, *down) * weights[expert].index_select(0, items)
         out = out.index_put((items,), y, accumulate=True)
     return out
 
 
 def unstacked(parameters: Parameters, dtype: torch.dtype) -> list[Any]:
-    """Each expert's up, down, up bias and down bias, in `dtype`."""
-    stacks = parameters.to(dtype)[:4]
-    columns = [[None] * len(parameters.up) if p is None else p.unbind() for p in stacks]
+    """Each expert's `up_layers` and then its down layer, as a weight and a bias in `dtype`."""
+    parameters = parameters.to(dtype)
+    columns = [
+        zip(weight.unbind(), [None] * len(weight) if bias is None else bias.unbind(), strict=True)
+        for weight, bias in (*parameters.up_layers(), (parameters.down, parameters.down_bias))
+    ]
     return list(zip(*columns, strict=True))

@@ -28,7 +28,7 @@ from torch import Tensor
 from bidroute.kernels.cpu import threads  # noqa: F401  (It must see this process before any fork.)
 from bidroute.kernels.job import Gradients, Job, Needs
 
-READS_INT8 = True
+READS_INT8 = READS_GATE = True
 _DTYPES = torch.float32, torch.bfloat16
 _STORED = *_DTYPES, torch.int8
 # A matrix unit's tile is 32 rows high.

@@ -38,7 +38,7 @@ def forward(job: Job, keep: bool) -> tuple[Tensor, list[Tensor]]:
     """Return the output, and with `keep`, the up projections [S, U]."""
     run = _Pass(job, backward=False)
     out = memory.zeros(run.weights, job.x.shape[0], run.down.shape[1])
-    pre = memory.empty(job.x, run.edges[-1], run.up.shape[1]) if keep else None
+    pre = memory.empty(job.x, run.edges[-1], run.up_shape[1]) if keep else None
     for wave, start, stop in run.waves():
         run.project_up(wave, rows(matrix(pre), start, stop - start) if keep else ABSENT)
         operands = run.hidden, _as_linear(run.down), matrix(run.down_scale), matrix(run.down_bias)
@@ -49,13 +49,14 @@ def forward(job: Job, keep: bool) -> tuple[Tensor, list[Tensor]]:
 def backward(job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradients:
     run = _Pass(job, backward=True)
     crew, hidden, grad = run.crew, run.hidden, grad.to(run.x.dtype)
-    grad_pre = memory.empty(run.x, hidden.height, run.up.shape[1])
+    grad_pre = memory.empty(run.x, hidden.height, run.up_shape[1])
     pre = kept[0].contiguous() if kept else memory.empty(job.x, *grad_pre.shape)
     grad_scales = run.weights.new_empty(run.edges[-1], pieces(hidden.width, WIDTH))
     grad_x = memory.zeros(run.weights, *job.x.shape) if needs.x else None
-    grad_up, grad_down, grad_up_bias = (
+    grad_up = memory.empty(job.parameters.up, *run.up_shape) if needs.up else None
+    grad_down, grad_up_bias = (
         memory.empty(p, *p.shape) if need and p is not None else None
-        for p, need in ((run.up, needs.up), (run.down, needs.down), (run.up_bias, needs.up_bias))
+        for p, need in ((run.down, needs.down), (run.up_bias, needs.up_bias))
     )
     # A bias is a weight whose input is always 1.
     ones = run.x.new_ones(1, 1).expand(hidden.height, 1)
@@ -69,8 +70,9 @@ def backward(job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradie
         own_scales = rows(matrix(grad_scales), start, stop - start)
         steps.through_down(crew, wave, *operands, hidden, matrix(grad_pre), own_scales)
         if grad_x is not None:
-            unscaled = matrix(grad_pre), stack(run.up), ABSENT, ABSENT
-            steps.project(run.owners, wave, *unscaled, matrix(grad_x))
+            for own, up in zip(grad_pre.chunk(len(run.ups), 1), run.ups, strict=True):
+                unscaled = matrix(own), stack(up), ABSENT, ABSENT
+                steps.project(run.owners, wave, *unscaled, matrix(grad_x))
         items = part(run.slots.items, start, stop)
         for left, right, out in (
             (matrix(grad_pre), picked(matrix(run.x), items), grad_up),
@@ -93,8 +95,9 @@ class _Pass:
     """What both passes start with. It keeps alive the tensors whose addresses the steps get."""
 
     def __init__(self, job: Job, backward: bool) -> None:
-        x, (up, down, *vectors) = job.x, job.parameters
-        self.up, self.down = _readable(up), _readable(down)
+        x, (_, down, *vectors, _) = job.x, job.parameters
+        self.ups, self.down = [_readable(up) for up in job.parameters.ups], _readable(down)
+        self.up_shape = job.parameters.up_shape
         self.up_bias, self.down_bias, self.up_scale, self.down_scale = (
             None if each is None else each.contiguous() for each in vectors
         )
@@ -111,7 +114,7 @@ class _Pass:
         self.crew = Crew(threads, threads * _SHARES_A_THREAD if threads > 1 else 1, *scratch)
         self.owners = Crew(threads, threads, *scratch)  # Each has one part of the output.
 
-        slot_bytes = (units + backward * up.shape[1]) * self.x.itemsize
+        slot_bytes = (units + backward * self.up_shape[1]) * self.x.itemsize
         room = threads * _WAVE_BYTES_A_THREAD // slot_bytes
         self._spans = _cut(self.edges, room)
         most = max(self.edges[stop] - self.edges[first] for first, stop in self._spans)
@@ -124,7 +127,8 @@ class _Pass:
             yield slots.Wave(self.slots, first, stop), self.edges[first], self.edges[stop]
 
     def project_up(self, wave: slots.Wave, pre: Matrix) -> None:
-        linear = _as_linear(self.up), matrix(self.up_scale), matrix(self.up_bias)
+        ups = [_as_linear(up) for up in self.ups]
+        linear = ups[0], ups[-1], self.up_shape[1], matrix(self.up_scale), matrix(self.up_bias)
         steps.up(self.crew, wave, matrix(self.x), *linear, self.activation, pre, self.hidden)
 
     def _lay_out(self, won: Tensor) -> None:

@@ -29,7 +29,7 @@ from bidroute.kernels.cpu.matrices import (
 )
 from bidroute.kernels.cpu.products import FEW, ROWS, WIDTH, Hints, multiply
 from bidroute.kernels.cpu.slots import Run, Wave, blocks_of, run_at, runs_of
-from bidroute.kernels.cpu.vectors import LENGTH, nowhere, read_real, splat
+from bidroute.kernels.cpu.vectors import LENGTH, Address, nowhere, read_real, splat
 
 # A weight's gradient is found in blocks of ROWS rows and this many columns, this deep at a time.
 _COLUMNS, _DEPTH = 512, 128
@@ -45,24 +45,30 @@ def up(
     wave: Wave,
     x: Matrix,
     stack: Stack,
+    value_stack: Stack,
+    outputs: int,
     factors: Matrix,
     bias: Matrix,
     activation: int,
     pre: Matrix,
     hidden: Matrix,
 ) -> None:
-    """Project up, and write that to `pre`, if present, and its weighted activation to `hidden`."""
+    """Project up, and write that to `pre`, if present, and its weighted activation to `hidden`.
+
+    Of gated experts, `stack` starts with the gate, and `value_stack` ends with the value.
+    """
     units, strips = hidden.width, pieces(hidden.width, WIDTH)
-    gated = stack.first.width > units
+    gated, first_value = outputs > units, value_stack.first.width - units
     for block in blocks_of(share, wave.slots.run_edges, runs_of(wave), strips):
         run, unit = run_at(wave, block // strips), block % strips * WIDTH
         a, width = picked(x, run.items), min(WIDTH, units - unit)
         gates = columns(dense(share.scratch + products.SCRATCH, a.height, WIDTH), 0, width)
         values = columns(dense(gates.address + ROWS * gates.stride, a.height, WIDTH), 0, width)
-        then = unit + WIDTH if unit + WIDTH < units else 0
-        _apply(share, run, a, stack, unit, units + unit if gated else then, gates, False)
+        then = _next_strip(run, stack, unit, unit + WIDTH if unit + WIDTH < units else 0)
+        value_strip = at(of_expert(value_stack, run.expert), 0, first_value + unit)
+        _apply(share, run, a, stack, unit, value_strip if gated else then, gates, False)
         if gated:
-            _apply(share, run, a, stack, units + unit, then, values, False)
+            _apply(share, run, a, value_stack, first_value + unit, then, values, False)
 
         for column in range(0, width, LENGTH):
             gate_bias = value_bias = splat(0)
@@ -109,7 +115,10 @@ def project(
             )
             if low == high:
                 continue
-            column, then = strip * WIDTH, (strip + 1 if strip + 1 < stop else first) * WIDTH
+            column = strip * WIDTH
+            then = _next_strip(
+                run, stack, column, (strip + 1 if strip + 1 < stop else first) * WIDTH
+            )
             sums = columns(picked(out, part(run.items, low, high)), column, WIDTH)
             a, target = rows(x, run.place + low, high - low), sums
             if scaled:
@@ -149,7 +158,8 @@ def through_down(
         run, unit = run_at(wave, block // strips), block % strips * WIDTH
         a, width = picked(grad, run.items), min(WIDTH, units - unit)
         sums = columns(dense(share.scratch + products.SCRATCH, a.height, WIDTH), 0, width)
-        _apply(share, run, a, stack, unit, (block + 1) % strips * WIDTH, sums, False)
+        then = _next_strip(run, stack, unit, (block + 1) % strips * WIDTH)
+        _apply(share, run, a, stack, unit, then, sums, False)
 
         for row in range(a.height):
             slot, scale, grad_scale = run.place + row, read_real(at(run.scales, row, 0)), splat(0)
@@ -216,17 +226,27 @@ def _outer_products(share: Share, left: Matrix, right: Matrix, out: Matrix) -> N
 
 
 @inlined
-def _apply(
-    share: Share, run: Run, a: Matrix, stack: Stack, column: int, then: int, out: Matrix, add: bool
-) -> None:
-    """Multiply `a` by the strip at `column` of the run's expert.
+def _next_strip(run: Run, stack: Stack, column: int, then: int) -> Address:
+    """The strip at `then`: of this run if it lies beyond `column`, and else of the next."""
+    return at(of_expert(stack, run.expert if then > column else run.next_expert), 0, then)
 
-    The strip at `then` will follow: of this run if it lies further on, and else of the next.
-    """
+
+@inlined
+def _apply(
+    share: Share,
+    run: Run,
+    a: Matrix,
+    stack: Stack,
+    column: int,
+    then: Address,
+    out: Matrix,
+    add: bool,
+) -> None:
+    """Multiply `a` by the strip at `column` of the run's expert. That at `then` will follow."""
     b, following = of_expert(stack, run.expert), of_expert(stack, run.next_expert)
     if b.step == b.size:  # A strip is strewn over memory, so fetch as much of the next expert.
         upcoming = following.address + column * b.height * b.size
     else:
-        upcoming = at(b if then > column else following, 0, then)
+        upcoming = then
     hints = Hints(run.items.length <= FEW, column == 0, upcoming)
     multiply(a, columns(b, column, out.width), out, add, hints, share.scratch)
