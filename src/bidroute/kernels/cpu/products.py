@@ -53,7 +53,7 @@ _RESULT = _STAGE + _WORD * DEPTH * LANES
 SCRATCH = _RESULT + _WORD * ROWS * WIDTH
 
 Row = tuple[Vector, Vector]  # of a tile or a panel
-Operands = tuple[Matrix, Matrix, Matrix, bool, tuple[Address, int]]
+Operands = tuple[Matrix, Matrix, Matrix, bool, tuple[Address, int, int, int, int]]
 
 
 class Hints(NamedTuple):
@@ -62,6 +62,8 @@ class Hints(NamedTuple):
     few: bool  # The expert has too few rows to repay packing.
     cold: bool  # The left operand is not in cache yet.
     upcoming: Address  # As many bytes as `b` has will soon be read there. Or `nowhere()`.
+    length: int = 0  # If those bytes lie in pieces: how long each is,
+    pitch: int = 0  # and how far from one to the next.
 
 
 @linked
@@ -81,10 +83,10 @@ def multiply(a: Matrix, b: Matrix, out: Matrix, add: bool, hints: Hints, scratch
             block = rows(b, start, depth)
             panel = dense(scratch, pieces(block.height * a.size, _WORD), WIDTH)
             pack(block, a.size, panel, scratch + _STAGE)
-            ahead = hints.upcoming + start * b.width * b.size
+            ahead = start * b.width * b.size
             size = block.height * b.width * b.size if hints.upcoming else 0
             adding = start > 0 or (add and direct)
-            _tiles(columns(a, start, depth), panel, result, adding, hints.cold, ahead, size)
+            _tiles(columns(a, start, depth), panel, result, adding, hints, ahead, size)
     if not direct:
         copy(columns(result, 0, b.width), out, add)
 
@@ -126,13 +128,15 @@ def _pack_columns(b: Matrix, size: int, panel: Matrix, stage: Address) -> None:
 
 @compiled
 def _tiles(
-    a: Matrix, panel: Matrix, out: Matrix, add: bool, cold: bool, ahead: Address, size: int
+    a: Matrix, panel: Matrix, out: Matrix, add: bool, hints: Hints, ahead: int, size: int
 ) -> None:
-    """`a @ panel`. Meanwhile it fetches `size` bytes at `ahead`, a line for each word."""
+    """`a @ panel`. Meanwhile it fetches `size` upcoming bytes from `ahead` on, a line a word."""
     for row in range(0, a.height, HEIGHT):
         fetched = row // HEIGHT * panel.height * LINE
-        fetch = (ahead + fetched, LINE) if fetched < size else (panel.address, 0)
-        if cold:
+        fetch = panel.address, 0, 0, panel.height, 0
+        if fetched < size:
+            fetch = _fetch(hints, ahead + fetched, panel.height)
+        if hints.cold:
             for later in range(row + HEIGHT, min(row + 2 * HEIGHT, a.height)):
                 address = at(a, later, 0)
                 for offset in range(0, a.width * a.size, LINE):
@@ -142,6 +146,16 @@ def _tiles(
             _smallest_tile(operands, True)
         else:
             _smallest_tile(operands, False)
+
+
+@inlined
+def _fetch(hints: Hints, offset: int, words: int) -> tuple[Address, int, int, int, int]:
+    if hints.length == hints.pitch:
+        return hints.upcoming + offset, LINE, 0, words, 0
+    lines = pieces(hints.length, LINE)
+    piece, inside = divmod(offset, hints.length)
+    address = hints.upcoming + (piece * hints.pitch + inside)
+    return address, LINE, inside // LINE, lines, hints.pitch - lines * LINE
 
 
 @inlined
@@ -160,7 +174,7 @@ def _smallest_tile(operands: Operands, paired: bool) -> None:
 
 @inlined
 def _tile(operands: Operands, height: int, wide: bool, paired: bool) -> None:
-    a, panel, out, add, (ahead, pace) = operands
+    a, panel, out, add, (ahead, pace, done, lines, gap) = operands
     # Past its last row, a tile repeats that one.
     last = a.height - 1
     a0, a1, a2 = at(a, 0, 0), at(a, min(1, last), 0), at(a, min(2, last), 0)
@@ -170,13 +184,15 @@ def _tile(operands: Operands, height: int, wide: bool, paired: bool) -> None:
             vectors.prefetch_to_write(at(out, row, 0) + offset)
     s0 = s1 = s2 = s3 = s4 = s5 = splat(0), splat(0)
     step = 2 * a.step if paired else a.step
-    for word in range(panel.height):
-        address, k = panel.address + word * _WORD * WIDTH, word * step
-        b = vectors.read(address), vectors.read(address + _WORD * LENGTH)
-        prefetch(ahead + word * pace)
-        s0, s1 = _add(s0, a0 + k, b, paired), _add(s1, a1 + k, b, paired)
-        s2, s3 = _add(s2, a2 + k, b, paired), _add(s3, a3 + k, b, paired)
-        s4, s5 = _add(s4, a4 + k, b, paired), _add(s5, a5 + k, b, paired)
+    for first in range(-done, panel.height, lines):
+        for word in range(max(first, 0), min(first + lines, panel.height)):
+            address, k = panel.address + word * _WORD * WIDTH, word * step
+            b = vectors.read(address), vectors.read(address + _WORD * LENGTH)
+            prefetch(ahead + word * pace)
+            s0, s1 = _add(s0, a0 + k, b, paired), _add(s1, a1 + k, b, paired)
+            s2, s3 = _add(s2, a2 + k, b, paired), _add(s3, a3 + k, b, paired)
+            s4, s5 = _add(s4, a4 + k, b, paired), _add(s5, a5 + k, b, paired)
+        ahead = ahead + gap
     # Sums that are never written are never computed.
     _write(out, 0, s0, add, wide)
     _write(out, 1, s1, add, wide)
@@ -219,14 +235,18 @@ def _dots(a: Matrix, b: Matrix, out: Matrix) -> None:
 def _dots_of_size(a: Matrix, stored: Matrix, out: Matrix, size: int) -> None:
     check(stored.width == a.width and stored.step == size and not bool(stored.picks))
     b = Matrix(stored.address, stored.height, a.width, stored.stride, size, size, nowhere())
-    last = b.height - 1
+    last, length = b.height - 1, b.width * size
+    lead = max(4, pieces(4096, length)) * b.stride
+    # Rows that adjoin are fetched as one stream, and others side by side.
+    pace, pitch = (4 * size, LENGTH * size) if b.stride == length else (size, b.stride)
     for first in range(0, b.height, 4):
         for row in range(a.height):
             s0 = s1 = s2 = s3 = splat(0)
             for k in range(0, a.width, LENGTH):
-                ahead = at(b, first, 0) + 4 * k * b.size + max(4 * b.stride, 4096)
-                for offset in range(0, 4 * LENGTH * b.size, LINE):
-                    prefetch(ahead + offset)
+                ahead = at(b, first, 0) + lead + k * pace
+                for n in range(4):
+                    for offset in range(0, LENGTH * size, LINE):
+                        prefetch(ahead + n * pitch + offset)
                 v = load(a, row, k)
                 s0 = s0 + v * load(b, first, k)
                 s1 = s1 + v * load(b, min(first + 1, last), k)

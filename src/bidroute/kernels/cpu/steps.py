@@ -245,8 +245,9 @@ def _apply(
     """Multiply `a` by the strip at `column` of the run's expert. That at `then` will follow."""
     b, following = of_expert(stack, run.expert), of_expert(stack, run.next_expert)
     if b.step == b.size:  # A strip is strewn over memory, so fetch as much of the next expert.
-        upcoming = following.address + column * b.height * b.size
+        row, inside = divmod(column * b.height, b.width)
+        upcoming, length, pitch = at(following, row, inside), b.width * b.size, b.stride
     else:
-        upcoming = then
-    hints = Hints(run.items.length <= FEW, column == 0, upcoming)
+        upcoming, length, pitch = then, b.height * b.size, b.step
+    hints = Hints(run.items.length <= FEW, column == 0, upcoming, length, pitch)
     multiply(a, columns(b, column, out.width), out, add, hints, share.scratch)
