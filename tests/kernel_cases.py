@@ -21,6 +21,25 @@ def job_of(experts, x, won, weights):
     return Job(x, won, weights, parameters, experts.activation)
 
 
+def as_views(experts, layout):
+    """The weights of one wide MLP that equals `experts`, and their views as `Parameters`.
+
+    `layout` is "linear", or "conv1d" for GPT-2's [in, out]. Any gate is separate.
+    """
+    count, outputs, units = experts.down.shape
+    ups = experts.up.split(units, 1)
+    wide = [experts.down.transpose(0, 1).flatten(1), *(up.flatten(0, 1) for up in reversed(ups))]
+    if layout == "conv1d":
+        wide = [w.T for w in wide]
+    leaves = [w.detach().clone(memory_format=torch.contiguous_format) for w in wide]
+    down, *ups = (
+        w.requires_grad_().T if layout == "conv1d" else w.requires_grad_() for w in leaves
+    )
+    up, *gate = (w.unflatten(0, (count, -1)) for w in ups)
+    down = down.view(outputs, count, units).transpose(0, 1)
+    return leaves, Parameters(up, down, experts.up_bias, experts.down_bias, None, None, *gate)
+
+
 def with_gradients(out, experts, x, weights):
     inputs = [x, weights, *(p for p in experts.parameters() if p.requires_grad)]
     direction = torch.randn(out.shape, generator=torch.Generator().manual_seed(1), device="cpu")

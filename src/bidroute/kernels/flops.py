@@ -28,7 +28,7 @@ def _backward_flops(
     grad: Tensor, kept: list[Tensor], flags: list[bool], *flat: Any, **_: Any
 ) -> int:
     arguments, needs = Arguments(*flat), Needs(*flags)
-    _, outputs, dim = arguments.job.parameters.up_shape
-    up = (needs.x + needs.up + (not kept)) * outputs * dim
+    parts = len(arguments.job.parameters.ups)
+    up = (parts * (needs.x + (not kept)) + needs.up + needs.gate) * arguments.up[0].numel()
     down = (1 + needs.down) * arguments.down[0].numel()
     return 2 * int(arguments.won.sum()) * (up + down)

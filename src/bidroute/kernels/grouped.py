@@ -39,10 +39,10 @@ def forward(job: Job, keep: bool) -> tuple[Tensor, list[Tensor]]:
 
 
 def backward(job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradients:
-    slots, (up, down, up_bias, *_) = Slots(job), job.parameters
+    slots, (up, down, up_bias, *_, gate) = Slots(job), job.parameters
     pre = kept[0] if kept else _up(job, slots, slots.gather(job.x))
     hidden, through_activation = ACTIVATIONS[job.activation].with_backward(pre)
-    grad_x = grad_weights = grad_up = grad_down = grad_up_bias = None
+    grad_x = grad_weights = grad_up = grad_down = grad_up_bias = grad_gate = None
 
     grad = slots.gather(grad)
     grad_hidden = slots.multiply(grad, down)
@@ -50,20 +50,22 @@ def backward(job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradie
         grad_weights = torch.zeros_like(job.weights)
         grad_weights[slots.items, slots.experts] = (grad_hidden * hidden).sum(1).to(grad_weights)
     if needs.down:
-        grad_down = slots.outer_products(grad, hidden.mul_(slots.scales)).to(down.dtype)
+        grad_down = slots.outer_products(grad, hidden.mul_(slots.scales), down)
     grad_pre = through_activation(grad_hidden.mul_(slots.scales))
     del grad, grad_hidden, hidden, through_activation
+    grad_parts = grad_pre.chunk(len(job.parameters.ups), 1)
     if needs.up:
-        grad_up = slots.outer_products(grad_pre, slots.gather(job.x)).to(up.dtype)
+        grad_up = slots.outer_products(grad_parts[-1], slots.gather(job.x), up)
+    if needs.gate and gate is not None:
+        grad_gate = slots.outer_products(grad_parts[0], slots.gather(job.x), gate)
     if needs.up_bias and up_bias is not None:
         grad_up_bias = _sum_spans(
             grad_pre, torch.arange(len(grad_pre), device=up.device), slots.loads
         ).to(up_bias.dtype)
     if needs.x:
-        ups = job.parameters.ups
-        terms = map(slots.multiply, grad_pre.chunk(len(ups), 1), ups)
+        terms = map(slots.multiply, grad_parts, job.parameters.ups, strict=True)
         grad_x = slots.sum(reduce(Tensor.add_, terms))
-    return Gradients(grad_x, grad_weights, grad_up, grad_down, grad_up_bias)
+    return Gradients(grad_x, grad_weights, grad_up, grad_down, grad_up_bias, grad_gate)
 
 
 class Slots:
@@ -102,15 +104,16 @@ class Slots:
             torch.mm(own, stack[expert].to(rows.dtype), out=result)
         return out
 
-    def outer_products(self, left: Tensor, right: Tensor) -> Tensor:
-        """`left.T @ right` over each expert's slots: [S, a] and [S, b] give [E, a, b]."""
-        if self._groupable(left, right):
+    def outer_products(self, left: Tensor, right: Tensor, like: Tensor) -> Tensor:
+        """`left.T @ right` over each expert's slots: [S, a] and [S, b] give `like` [E, a, b]."""
+        # `grouped_mm` writes only contiguous results. On a CPU, a loop is cheaper than a copy.
+        if self._groupable(left, right) and (like.is_contiguous() or not like.is_cpu):
             out = F.grouped_mm(left.T, right, offs=self._ends)
         else:
-            out = left.new_empty(len(self.loads), left.shape[1], right.shape[1])
+            out = torch.empty_like(like, dtype=left.dtype)
             for expert, own_left, own_right in self._by_expert(left, right):
                 torch.mm(own_left.T, own_right, out=out[expert])
-        return out.index_fill_(0, (self.loads == 0).nonzero().squeeze(1), 0)
+        return out.index_fill_(0, (self.loads == 0).nonzero().squeeze(1), 0).to(like.dtype)
 
     @cached_property
     def _ends(self) -> Tensor:

@@ -143,12 +143,13 @@ class Needs(NamedTuple):
     down: bool
     up_bias: bool
     down_bias: bool
+    gate: bool = False
 
 
 class Gradients(NamedTuple):
-    """Each is contiguous, in its tensor's dtype, or None if it isn't needed.
+    """Each is dense and in its tensor's dtype, or None if it isn't needed.
 
-    `up` is [E, U, D] also where the gate is separate.
+    The operator copies one whose strides are not those of `torch.empty_like` of its tensor.
     """
 
     x: Tensor | None
@@ -156,3 +157,4 @@ class Gradients(NamedTuple):
     up: Tensor | None
     down: Tensor | None
     up_bias: Tensor | None
+    gate: Tensor | None = None

@@ -8,6 +8,7 @@ import ctypes
 import mmap
 import sys
 
+import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
@@ -16,7 +17,15 @@ _LIBC = ctypes.CDLL(None) if sys.platform == "linux" and hasattr(mmap, "MADV_HUG
 
 def empty(like: Tensor, *shape: int) -> Tensor:
     """`like.new_empty(shape)`, quicker to fill."""
-    out = like.new_empty(shape)
+    return _on_huge_pages(like.new_empty(shape))
+
+
+def empty_like(tensor: Tensor) -> Tensor:
+    """`torch.empty_like`, quicker to fill."""
+    return _on_huge_pages(torch.empty_like(tensor))
+
+
+def _on_huge_pages(out: Tensor) -> Tensor:
     if _LIBC and out.is_cpu and out.nbytes >= 2 * _HUGE_PAGE:
         skipped = -out.data_ptr() % mmap.PAGESIZE
         start, length = (

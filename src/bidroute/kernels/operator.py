@@ -15,14 +15,11 @@ from bidroute._utils.passes import unobserved
 from bidroute._utils.tensors import without_autocast
 from bidroute.kernels import dense, gpu, portable, reference
 from bidroute.kernels.choice import KERNELS, choose
-from bidroute.kernels.job import Job, Needs, Parameters
+from bidroute.kernels.job import Gradients, Job, Needs, Parameters
 
 
 class Arguments(NamedTuple):
-    """A job and its kernel, flat as an operator needs them. The first six have gradients.
-
-    That of `up` is also that of any `gate`, until `_differentiate` parts them.
-    """
+    """A job and its kernel, flat as an operator needs them. The first seven have gradients."""
 
     x: Tensor
     weights: Tensor
@@ -30,9 +27,9 @@ class Arguments(NamedTuple):
     down: Tensor
     up_bias: Tensor | None
     down_bias: Tensor | None
+    gate: Tensor | None
     up_scale: Tensor | None
     down_scale: Tensor | None
-    gate: Tensor | None
     won: Tensor
     activation: str
     max_winners: int | None
@@ -47,7 +44,7 @@ class Arguments(NamedTuple):
 
 _ARGUMENTS = (
     "Tensor x, Tensor weights, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias,"
-    " Tensor? up_scale, Tensor? down_scale, Tensor? gate, Tensor won, str activation,"
+    " Tensor? gate, Tensor? up_scale, Tensor? down_scale, Tensor won, str activation,"
     " int? max_winners, str? kernel"
 )
 
@@ -78,7 +75,9 @@ def feed_forward(job: Job, kernel: str | None = None) -> Tensor:
         if not keep and unobserved(*job[:3], *parameters) and not x.is_meta:
             return _run(job, kernel, keep)[0]
     operator = _overload(torch.ops.bidroute.feed_forward, job, kernel)
-    out: Tensor = operator(keep, x, weights, *parameters, won, activation, max_winners, kernel)[0]
+    *layers, up_scale, down_scale, gate = parameters
+    tensors = x, weights, *layers, gate, up_scale, down_scale, won
+    out: Tensor = operator(keep, *tensors, activation, max_winners, kernel)[0]
     return out
 
 
@@ -120,14 +119,35 @@ def _backward(grad: Tensor, kept: list[Tensor], flags: list[bool], *flat: Any) -
     job, bias = arguments.job.dequantized(), arguments.down_bias
     with without_autocast(job.x):
         kernel, grad_bias = choose(arguments.job, arguments.kernel), None
-        grads = KERNELS[kernel].backward(_joined_for(kernel, job), grad.contiguous(), kept, needs)
+        grads = _gradients(kernel, job, grad.contiguous(), kept, needs)
         # The down bias adds `weights @ bias`, so two thin products do for every kernel.
         if bias is not None and grads.weights is not None:
             grads.weights.add_((grad @ bias.to(grad.dtype).T).where(job.won, 0))
         if bias is not None and needs.down_bias:
             grad = grad.where(job.won.any(1, keepdim=True), 0)  # That of padding may be NaN.
             grad_bias = (job.weights.where(job.won, 0).to(grad.dtype).T @ grad).to(bias.dtype)
-    return [g for g in (*grads, grad_bias) if g is not None]
+    found = *grads[:-1], grad_bias, grads.gate
+    return [_laid_out(g, t) for g, t in compress(zip(found, flat, strict=False), needs)]
+
+
+def _gradients(kernel: str, job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradients:
+    taken = _joined_for(kernel, job)
+    if taken is job:
+        return KERNELS[kernel].backward(job, grad, kept, needs)
+    needs = needs._replace(up=needs.up or needs.gate, gate=False)
+    grads = KERNELS[kernel].backward(taken, grad, kept, needs)
+    if grads.up is None:
+        return grads
+    gate, up = (half.clone() for half in grads.up.chunk(2, 1))  # Outputs may not share memory.
+    return grads._replace(gate=gate, up=up)
+
+
+def _laid_out(grad: Any, tensor: Tensor) -> Any:
+    """Give `grad` the strides that a graph expects, and that autograd un-views with no copy."""
+    if grad.stride() == tensor.stride():
+        return grad
+    like = torch.empty_like(tensor)
+    return grad if grad.stride() == like.stride() else like.copy_(grad)
 
 
 def _forward_shapes(keep: bool, *flat: Any) -> list[Tensor]:
@@ -138,9 +158,7 @@ def _forward_shapes(keep: bool, *flat: Any) -> list[Tensor]:
 def _backward_shapes(
     grad: Tensor, kept: list[Tensor], needs: list[bool], *flat: Any
 ) -> list[Tensor]:
-    arguments = Arguments(*flat)
-    joined = arguments._replace(up=arguments.up.new_empty(arguments.job.parameters.up_shape))
-    return [t.new_empty(t.shape) for t in compress(joined, needs)]
+    return [torch.empty_like(t) for t in compress(flat, needs)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -160,20 +178,14 @@ def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None,
     if torch.is_grad_enabled() or transformed():
         found = _through_reference(grad, needs, flat)
     else:
-        found = _through_kernel(grad, kept, needs, flat)
+        flags = needs[: len(Needs._fields)]
+        arguments = Arguments(*flat)
+        operator = _overload(
+            torch.ops.bidroute.feed_forward_backward, arguments.job, arguments.kernel
+        )
+        found = operator(grad, kept, flags, *flat)
     remaining = iter(found)
     return None, *(next(remaining) if need else None for need in needs)
-
-
-def _through_kernel(grad: Tensor, kept: Any, needs: list[bool], flat: Any) -> tuple[Tensor, ...]:
-    arguments, wanted = Arguments(*flat), list(compress(Arguments._fields, needs))
-    flags = Needs(*needs[: len(Needs._fields)])._replace(up="up" in wanted or "gate" in wanted)
-    operator = _overload(torch.ops.bidroute.feed_forward_backward, arguments.job, arguments.kernel)
-    grads = operator(grad, kept, list(flags), *flat)
-    found = dict(zip(compress(Needs._fields, flags), grads, strict=True))
-    if flags.up and arguments.gate is not None:
-        found["gate"], found["up"] = found["up"].chunk(2, 1)
-    return tuple(found[name] for name in wanted)
 
 
 def _through_reference(grad: Tensor, needs: list[bool], flat: Any) -> tuple[Tensor, ...]:

@@ -28,7 +28,9 @@ class Guarded(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args, kwargs=None):
         out = function(*args, **kwargs or {})
-        return self.empty_like(out) if function is torch.ops.aten.new_empty.default else out
+        if function in (torch.ops.aten.new_empty.default, torch.ops.aten.empty_like.default):
+            return self.empty_like(out).as_strided(out.shape, out.stride())
+        return out
 
     def empty_like(self, t):
         self.buffers.append(torch.full((t.nbytes + 2 * GUARD,), 0xFF, dtype=torch.uint8))
@@ -54,7 +56,7 @@ def sizes(small, *large):
 
 # Past the limit of every kind of block.
 LARGE = {"shape": (601, 530, 130, 70, 2), "density": 1, "activation": "swiglu", "threads": 3}
-LARGE |= {"bias": True, "keep": True}
+LARGE |= {"bias": True, "keep": True, "separate": True}
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=100)
@@ -66,12 +68,13 @@ LARGE |= {"bias": True, "keep": True}
     bias=st.booleans(),
     layout=st.sampled_from(["dense", "transposed", "sliced", "strewn"]),
     keep=st.booleans(),
+    separate=st.booleans(),
     threads=st.sampled_from([1, 3]),
 )
 @example(**LARGE, dtypes=(torch.bfloat16, torch.bfloat16), layout="dense")
 @example(**LARGE, dtypes=(torch.float32, torch.float32), layout="transposed")
 def values_and_gradients_match_the_reference(
-    shape, density, dtypes, activation, bias, layout, keep, threads
+    shape, density, dtypes, activation, bias, layout, keep, separate, threads
 ):
     (items, dim, units, outputs, experts), (dtype, stored) = shape, dtypes
     torch.manual_seed(0)
@@ -85,12 +88,20 @@ def values_and_gradients_match_the_reference(
         guarded.store(torch.rand(items, experts) < density),
         guarded.store(torch.rand(items, experts)),
     )
-    job = Job(x, won, weights, Parameters(*parameters), activation)
+    taken, separate = Parameters(*parameters), separate and width > units
+    if separate:
+        gate, value = (guarded.store(half, layout) for half in taken.up.chunk(2, 1))
+        taken = taken._replace(gate=gate, up=value)
+    job = Job(x, won, weights, taken, activation)
 
     with guarded:
         out, kept = KERNELS["numba"].forward(job, keep)
-        grads = KERNELS["numba"].backward(job, grad, kept, Needs(*[True] * 4, bias, False))
+        grads = KERNELS["numba"].backward(
+            job, grad, kept, Needs(*[True] * 4, bias, False, separate)
+        )
     assert guarded.intact()
+    if separate:
+        grads = grads._replace(up=torch.cat([grads.gate, grads.up], 1))
     if bias:  # as the operator adds
         grads.weights.add_(grad.float() @ parameters[3].float().T * won)
 
@@ -100,7 +111,7 @@ def values_and_gradients_match_the_reference(
     )
     wanted = exact, *torch.autograd.grad(exact, inputs[:5], grad.double())
     tolerance = max(map(TOLERANCES.get, dtypes))
-    for ours, theirs in zip((out, *grads), wanted, strict=False):
+    for ours, theirs in zip((out, *grads[:5]), wanted, strict=False):
         assert (ours - theirs).norm() <= tolerance * (theirs.norm() + 1)
 
 

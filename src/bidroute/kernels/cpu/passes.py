@@ -53,11 +53,17 @@ def backward(job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradie
     pre = kept[0].contiguous() if kept else memory.empty(job.x, *grad_pre.shape)
     grad_scales = run.weights.new_empty(run.edges[-1], pieces(hidden.width, WIDTH))
     grad_x = memory.zeros(run.weights, *job.x.shape) if needs.x else None
-    grad_up = memory.empty(job.parameters.up, *run.up_shape) if needs.up else None
-    grad_down, grad_up_bias = (
-        memory.empty(p, *p.shape) if need and p is not None else None
-        for p, need in ((run.down, needs.down), (run.up_bias, needs.up_bias))
+    gate, up = run.ups[0], run.ups[-1]
+    wanted = (
+        (up, needs.up),
+        (run.down, needs.down),
+        (run.up_bias, needs.up_bias),
+        (gate, needs.gate),
     )
+    grad_up, grad_down, grad_up_bias, grad_gate = (
+        _readable(memory.empty_like(p)) if need and p is not None else None for p, need in wanted
+    )
+    grad_parts = [matrix(own) for own in grad_pre.chunk(len(run.ups), 1)]
     # A bias is a weight whose input is always 1.
     ones = run.x.new_ones(1, 1).expand(hidden.height, 1)
     grad_bias_rows = None if grad_up_bias is None else grad_up_bias.unsqueeze(1)
@@ -70,17 +76,22 @@ def backward(job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradie
         own_scales = rows(matrix(grad_scales), start, stop - start)
         steps.through_down(crew, wave, *operands, hidden, matrix(grad_pre), own_scales)
         if grad_x is not None:
-            for own, up in zip(grad_pre.chunk(len(run.ups), 1), run.ups, strict=True):
-                unscaled = matrix(own), stack(up), ABSENT, ABSENT
+            for own, weights in zip(grad_parts, run.ups, strict=True):
+                unscaled = own, stack(weights), ABSENT, ABSENT
                 steps.project(run.owners, wave, *unscaled, matrix(grad_x))
         items = part(run.slots.items, start, stop)
         for left, right, out in (
-            (matrix(grad_pre), picked(matrix(run.x), items), grad_up),
+            (grad_parts[0], picked(matrix(run.x), items), grad_gate),
+            (grad_parts[-1], picked(matrix(run.x), items), grad_up),
             (picked(matrix(grad), items), hidden, grad_down),
             (matrix(ones), matrix(grad_pre), grad_bias_rows),
         ):
-            if out is not None:
+            if out is None:
+                continue
+            if out.stride(2) == 1:
                 steps.weight_gradient(crew, wave, left, right, stack(out))
+            else:  # The step writes dense rows.
+                steps.weight_gradient(crew, wave, right, left, stack(out.mT))
 
     grad_weights = None
     if needs.weights:
@@ -88,7 +99,7 @@ def backward(job: Job, grad: Tensor, kept: list[Tensor], needs: Needs) -> Gradie
         grad_weights = torch.zeros_like(job.weights)
         grad_weights[run.items, experts] = grad_scales.sum(1).to(job.weights.dtype)
     grad_x = None if grad_x is None else grad_x.to(job.x.dtype)
-    return Gradients(grad_x, grad_weights, grad_up, grad_down, grad_up_bias)
+    return Gradients(grad_x, grad_weights, grad_up, grad_down, grad_up_bias, grad_gate)
 
 
 class _Pass:

@@ -53,21 +53,39 @@ _RESULT = _STAGE + _WORD * DEPTH * LANES
 SCRATCH = _RESULT + _WORD * ROWS * WIDTH
 
 Row = tuple[Vector, Vector]  # of a tile or a panel
-Operands = tuple[Matrix, Matrix, Matrix, bool, tuple[Address, int, int, int, int]]
 
 
-class Hints(NamedTuple):
+class Fetch(NamedTuple):
+    """The lines that a tile fetches as it goes, one for each word."""
+
+    address: Address
+    pace: int  # LINE, or 0 to fetch nothing new
+    lines: int  # in a piece
+    done: int  # lines of the first piece lie before `address`
+    gap: int  # bytes between pieces
+
+
+Operands = tuple[Matrix, Matrix, Matrix, bool, Fetch]
+
+
+class Advice(NamedTuple):
     """How a product may save time."""
 
     few: bool  # The expert has too few rows to repay packing.
     cold: bool  # The left operand is not in cache yet.
     upcoming: Address  # As many bytes as `b` has will soon be read there. Or `nowhere()`.
-    length: int = 0  # If those bytes lie in pieces: how long each is,
-    pitch: int = 0  # and how far from one to the next.
+    length: int  # Those bytes lie in pieces this long,
+    pitch: int  # and this far from one's start to the next's.
+
+
+@inlined
+def Hints(few: bool, cold: bool, upcoming: Address) -> Advice:
+    """`Advice` whose upcoming bytes are one piece. Numba ignores a named tuple's defaults."""
+    return Advice(few, cold, upcoming, 0, 0)
 
 
 @linked
-def multiply(a: Matrix, b: Matrix, out: Matrix, add: bool, hints: Hints, scratch: Address) -> None:
+def multiply(a: Matrix, b: Matrix, out: Matrix, add: bool, hints: Advice, scratch: Address) -> None:
     """Write or `add` `a @ b` to `out`, with `SCRATCH` bytes. `b` has dense rows or columns."""
     check(a.width == b.height and a.height == out.height <= ROWS and b.width == out.width <= WIDTH)
     few = hints.few and b.step != b.size
@@ -76,13 +94,15 @@ def multiply(a: Matrix, b: Matrix, out: Matrix, add: bool, hints: Hints, scratch
     padded = b.width + -b.width % LENGTH
     result = out if direct else dense(scratch + _RESULT, a.height, padded)
     if few:
-        _dots(a, transposed(b), result)
+        _dots(a, transposed(b), result, hints.upcoming)
     else:
         depth = DEPTH * _WORD // a.size
         for start in range(0, b.height, depth):
             block = rows(b, start, depth)
-            panel = dense(scratch, pieces(block.height * a.size, _WORD), WIDTH)
-            pack(block, a.size, panel, scratch + _STAGE)
+            panel = block  # A few rows read a whole strip of float32 where it lies.
+            if not (hints.few and a.size == b.size == FLOAT32 and b.width == WIDTH):
+                panel = dense(scratch, pieces(block.height * a.size, _WORD), WIDTH)
+                pack(block, a.size, panel, scratch + _STAGE)
             ahead = start * b.width * b.size
             size = block.height * b.width * b.size if hints.upcoming else 0
             adding = start > 0 or (add and direct)
@@ -128,12 +148,12 @@ def _pack_columns(b: Matrix, size: int, panel: Matrix, stage: Address) -> None:
 
 @compiled
 def _tiles(
-    a: Matrix, panel: Matrix, out: Matrix, add: bool, hints: Hints, ahead: int, size: int
+    a: Matrix, panel: Matrix, out: Matrix, add: bool, hints: Advice, ahead: int, size: int
 ) -> None:
     """`a @ panel`. Meanwhile it fetches `size` upcoming bytes from `ahead` on, a line a word."""
     for row in range(0, a.height, HEIGHT):
         fetched = row // HEIGHT * panel.height * LINE
-        fetch = panel.address, 0, 0, panel.height, 0
+        fetch = Fetch(panel.address, 0, panel.height, 0, 0)
         if fetched < size:
             fetch = _fetch(hints, ahead + fetched, panel.height)
         if hints.cold:
@@ -149,13 +169,12 @@ def _tiles(
 
 
 @inlined
-def _fetch(hints: Hints, offset: int, words: int) -> tuple[Address, int, int, int, int]:
+def _fetch(hints: Advice, offset: int, words: int) -> Fetch:
     if hints.length == hints.pitch:
-        return hints.upcoming + offset, LINE, 0, words, 0
-    lines = pieces(hints.length, LINE)
-    piece, inside = divmod(offset, hints.length)
+        return Fetch(hints.upcoming + offset, LINE, words, 0, 0)
+    lines, (piece, inside) = pieces(hints.length, LINE), divmod(offset, hints.length)
     address = hints.upcoming + (piece * hints.pitch + inside)
-    return address, LINE, inside // LINE, lines, hints.pitch - lines * LINE
+    return Fetch(address, LINE, lines, inside // LINE, hints.pitch - lines * LINE)
 
 
 @inlined
@@ -174,7 +193,7 @@ def _smallest_tile(operands: Operands, paired: bool) -> None:
 
 @inlined
 def _tile(operands: Operands, height: int, wide: bool, paired: bool) -> None:
-    a, panel, out, add, (ahead, pace, done, lines, gap) = operands
+    a, panel, out, add, (ahead, pace, lines, done, gap) = operands
     # Past its last row, a tile repeats that one.
     last = a.height - 1
     a0, a1, a2 = at(a, 0, 0), at(a, min(1, last), 0), at(a, min(2, last), 0)
@@ -186,7 +205,7 @@ def _tile(operands: Operands, height: int, wide: bool, paired: bool) -> None:
     step = 2 * a.step if paired else a.step
     for first in range(-done, panel.height, lines):
         for word in range(max(first, 0), min(first + lines, panel.height)):
-            address, k = panel.address + word * _WORD * WIDTH, word * step
+            address, k = panel.address + word * panel.stride, word * step
             b = vectors.read(address), vectors.read(address + _WORD * LENGTH)
             prefetch(ahead + word * pace)
             s0, s1 = _add(s0, a0 + k, b, paired), _add(s1, a1 + k, b, paired)
@@ -223,27 +242,28 @@ def _write(out: Matrix, row: int, sums: Row, add: bool, wide: bool) -> None:
 
 
 @compiled
-def _dots(a: Matrix, b: Matrix, out: Matrix) -> None:
+def _dots(a: Matrix, b: Matrix, out: Matrix, upcoming: Address) -> None:
     """`a @ b.T` as dot products, four at a time, which go as fast as memory can supply `b`."""
     if b.size == INT8:  # It arrives so fast that the loop has no time to ask for its size.
-        _dots_of_size(a, b, out, INT8)
+        _dots_of_size(a, b, out, upcoming, INT8)
     else:
-        _dots_of_size(a, b, out, b.size)
+        _dots_of_size(a, b, out, upcoming, b.size)
 
 
 @inlined
-def _dots_of_size(a: Matrix, stored: Matrix, out: Matrix, size: int) -> None:
+def _dots_of_size(a: Matrix, stored: Matrix, out: Matrix, upcoming: Address, size: int) -> None:
     check(stored.width == a.width and stored.step == size and not bool(stored.picks))
     b = Matrix(stored.address, stored.height, a.width, stored.stride, size, size, nowhere())
-    last, length = b.height - 1, b.width * size
-    lead = max(4, pieces(4096, length)) * b.stride
-    # Rows that adjoin are fetched as one stream, and others side by side.
-    pace, pitch = (4 * size, LENGTH * size) if b.stride == length else (size, b.stride)
+    last = b.height - 1
+    # Rows that adjoin are fetched as one stream. Others are fetched side by side, a strip ahead.
+    lead, pace, pitch = b.address + max(4 * b.stride, 4096), 4 * size, LENGTH * size
+    if b.stride != b.width * size and upcoming:
+        lead, pace, pitch = upcoming, size, b.stride
     for first in range(0, b.height, 4):
         for row in range(a.height):
             s0 = s1 = s2 = s3 = splat(0)
             for k in range(0, a.width, LENGTH):
-                ahead = at(b, first, 0) + lead + k * pace
+                ahead = lead + (first * b.stride + k * pace)
                 for n in range(4):
                     for offset in range(0, LENGTH * size, LINE):
                         prefetch(ahead + n * pitch + offset)
