@@ -45,7 +45,7 @@ def check(way, job, tolerance=1e-5):
 def largest_allocation(function, *args):
     with torch.profiler.profile(profile_memory=True) as profile:
         function(*args)
-    return max(event.cpu_memory_usage for event in profile.events() if not event.cpu_children)
+    return max(event.self_cpu_memory_usage for event in profile.events())
 
 
 @pytest.mark.parametrize("sizes", [(2, 272, 72, 9), (9, 33, 7, 5), (90, 48, 40, 3)], ids=str)

@@ -3,7 +3,7 @@ import torch
 from builders import assert_same
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import case, check, job_of, with_gradients
+from kernel_cases import as_views, case, check, job_of, with_gradients
 from torch.testing import assert_close
 
 from bidroute.kernels import (
@@ -13,6 +13,7 @@ from bidroute.kernels import (
     Needs,
     Parameters,
     asynchronous,
+    feed_forward,
     reference,
     use_triton,
 )
@@ -33,6 +34,17 @@ def test_triton_takes_16_bit_jobs_while_it_is_on():
 def test_each_activation_has_the_right_values_and_gradients(activation):
     experts, x, *routing = case(21, 24, 18, 3, activation=activation, **HALF)
     check(experts, 3 * x, *routing, tolerance=0.003)
+
+
+@pytest.mark.parametrize("layout", ["linear", "conv1d"])
+def test_views_with_a_separate_gate_work(layout):
+    experts, x, won, weights = case(9, 24, 18, 2, **HALF)
+    leaves, parameters = as_views(experts, layout)
+    job = Job(x, won, weights, parameters, "swiglu")
+    outputs = feed_forward(job, "triton"), reference.feed_forward(job)
+    results = ((y, *torch.autograd.grad(y.sum(), [x, *leaves], retain_graph=True)) for y in outputs)
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).norm() <= 0.005 * theirs.norm()
 
 
 @settings(max_examples=20)
