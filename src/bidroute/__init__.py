@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from bidroute import _neighbours  # noqa: F401
 from bidroute.conversion import convert
 from bidroute.core.masks import bind_mask, unbind_mask
 from bidroute.core.replay import replay
@@ -13,9 +14,10 @@ from bidroute.judging import Comparison
 from bidroute.layers import MixtureOfExperts, RoutedLayer
 from bidroute.pricing import LagrangianComputeController, budget, calibrate, set_compute
 from bidroute.routers import BiddingRouter, DenseRouter, Routing, TopKRouter
+from bidroute.routes.mlp import stack_experts
 from bidroute.routes.mlp.bids import fit_bids
 from bidroute.routes.mlp.copies import upcycle
-from bidroute.routes.saved import restore
+from bidroute.routes.saved import restore, stock_model
 from bidroute.routes.tokens.fixed import fixed_counts
 from bidroute.runtimes.int8 import quantize_experts
 from bidroute.search.comparison import compare
@@ -46,6 +48,8 @@ __all__ = [
     "restore",
     "set_compute",
     "speed_up",
+    "stack_experts",
+    "stock_model",
     "track",
     "unbind_mask",
     "upcycle",
@@ -55,6 +59,15 @@ if not TYPE_CHECKING:  # A checker should still catch a misspelt name.
 
     def __getattr__(name: str) -> ModuleType:
         """Import a submodule when it is first used, since some are slow or need an extra."""
-        if name not in ("hf", "lightning", "onnx", "parallel", "plot", "supermask"):
+        if name not in (
+            "hf",
+            "judging",
+            "layers",
+            "lightning",
+            "onnx",
+            "parallel",
+            "plot",
+            "supermask",
+        ):
             raise AttributeError(f"module 'bidroute' has no attribute {name!r}")
         return importlib.import_module(f"bidroute.{name}")

@@ -52,6 +52,10 @@ class Module(nn.Module):
     def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
         """Change the entries that this module has just saved."""
 
+    def _derived(self, prefix: str) -> list[str]:
+        """The keys that `_after_saving` adds outside this module, for loading to pass over."""
+        return []
+
     def _after_moving(self, before: dict[str, Tensor]) -> None:
         """Mend what `.to()` and its kin did to this module's own buffers, which were these."""
 
@@ -59,6 +63,9 @@ class Module(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         self._before_loading(state, prefix)
         super()._load_from_state_dict(state, prefix, *rest)
+        if derived := self._derived(prefix):
+            *_, unexpected, _ = rest
+            unexpected[:] = [key for key in unexpected if key not in derived]
 
     @override
     def _save_to_state_dict(

@@ -1,31 +1,27 @@
-"""`convert`: find, split, check, fit."""
+"""`convert`: puts any set of routes into a model, under one price."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from bidroute._utils import checks
 from bidroute._utils.batches import Batches, Forward, call
 from bidroute._utils.probes import check_trainable, copy_sharing
 from bidroute._utils.progress import say
-from bidroute.pricing import set_compute
-from bidroute.pricing.calibration import CALIBRATION_BATCHES, find_dial
-from bidroute.routes.exchange import expert_budget, mix
-from bidroute.routes.losses import DISTANCES, main_tensor
-from bidroute.routes.mlp.bids import fit
-from bidroute.routes.mlp.route import NUM_EXPERTS, NothingToConvert, replace_layers
-from bidroute.routes.mlp.stacked import unfuse
-from bidroute.routes.mlp.tuner import Tuner
-from bidroute.routes.route import Task
-from bidroute.routes.tokens.layer import TokenAuction
-from bidroute.routes.tokens.route import add_auctions, check_floor, fit_auctions, tune_blocks
+from bidroute.pricing.calibration import CALIBRATION_BATCHES, find_dial, find_price, floor_of
+from bidroute.pricing.dial import set_compute
+from bidroute.pricing.market import Market
+from bidroute.routes.exchange import equate, find_rate
+from bidroute.routes.fit import check_tunable
+from bidroute.routes.losses import DISTANCES
+from bidroute.routes.registry import Names, routes_named
+from bidroute.routes.route import NothingToConvert, Route, host_of
+from bidroute.routes.task import NUM_EXPERTS, Task
 from bidroute.search.review import reviewer
 
-ROUTES = ("experts", "tokens", "both")
-_STATISTICS_BATCHES = 16
 # One batch in so many is held out, up to so many.
 _HOLDS_OUT_FROM, _MOST_HELD = 10, 16
 
@@ -35,7 +31,7 @@ def convert(
     batches: Iterable[Any],
     *,
     target_compute: float,
-    route: str = "experts",
+    route: Names = "experts",
     steps: int = 200,
     tune_steps: int = 0,
     tune_lr: float = 1e-4,
@@ -56,8 +52,9 @@ def convert(
         batches: A few thousand samples, in tensors, tuples of positional arguments or dicts of
             keyword arguments. They are shuffled, and repeated as needed.
         target_compute: The budget to fit for.
-        route: `"experts"` splits the MLPs. `"tokens"` runs whole blocks on fewer tokens. `"both"`
-            adds experts to those blocks, if they bring the output closer.
+        route: `"experts"` splits the MLPs. `"tokens"` runs whole blocks on fewer tokens. `"gates"`
+            prices a published MoE model's experts. A list of routes shares one price, and a later
+            one is kept if it brings the output closer. `"both"` is `["tokens", "experts"]`.
         steps: How many batches to fit the bids on. Tokens' bids stop earlier, at 100,000 tokens.
         tune_steps: How many more to also tune the experts or blocks on, which helps at low
             budgets. With none, compute 1 gives the original's outputs.
@@ -88,94 +85,87 @@ def convert(
     checks.whole("num_experts", num_experts)
     checks.number("tune_lr", tune_lr)
     checks.choice("loss", loss, DISTANCES)
-    checks.choice("route", route, ROUTES)
+    routes = routes_named(route)
     data = Batches(batches, max(steps + tune_steps, CALIBRATION_BATCHES))
     held: list[Any] = []
     if len(data) >= _HOLDS_OUT_FROM:
         data, held = data.holding_out(min(len(data) // _HOLDS_OUT_FROM, _MOST_HELD))
-    task = Task(model, data, forward, loss, target)
-    review = reviewer(task, held, mask)
-    experts = partial(route_experts, steps=steps, lr=tune_lr, num_experts=num_experts, mask=mask)
+    options = steps, mask, layers, num_experts, tune_steps, tune_lr
+    task = Task(model, data, forward, loss, target, *options)
 
     with ExitStack() as undo:
-        unfuse(model, undo)
-        if route == "experts":
-            experts(task, layers, undo, tune_steps=tune_steps)
-        else:
-            with ExitStack() as trial:
-                stacks = add_auctions(task, layers, mask, trial)
-                auctions = [layer for stack in stacks.values() for layer in stack]
-                if tune_steps:
-                    _check_tunable(p for a in auctions for p in a.block.module.parameters())
-                if route == "tokens":
-                    check_floor(task)
-                sample, price = fit_auctions(task, auctions, steps)
-            # The auctions are off the blocks again, since experts are fitted on every token.
-            add_experts = partial(
-                experts,
-                task._replace(target=expert_budget(target)),
-                None if "" in stacks else list(stacks),
-            )
-            if route == "tokens" or not _mixed(task, auctions, add_experts, sample, price, undo):
-                for auction in auctions:
-                    auction.attach(undo)
-            if tune_steps:
-                tune_blocks(task, auctions, sample, tune_steps, tune_lr, undo)
-            find_dial(model, sample, forward, target=target)
-            set_compute(model, target)
+        task = task._replace(teacher=_teacher(model, undo) if tune_steps else None)
+        review = reviewer(task, held)
+        sample = _fit_routes(task, routes, undo)
+        find_dial(model, sample, forward, target=target)
+        set_compute(model, target)
         review()
         undo.pop_all()
     return model
 
 
-def route_experts(
-    task: Task,
-    names: Sequence[str] | None,
-    undo: ExitStack,
-    *,
-    steps: int,
-    tune_steps: int = 0,
-    lr: float = 0,
-    num_experts: int = NUM_EXPERTS,
-    mask: str | None,
-) -> None:
-    """Split the MLPs within `names`, and fit and calibrate their bids."""
-    model, sample = task.model, task.batches.sample(_STATISTICS_BATCHES)
-    teacher = copy_sharing(model) if tune_steps else None
-    splits = replace_layers(model, task.run, sample, names, num_experts, task.target, mask, undo)
-    if tune_steps:
-        _check_tunable(split.layer.bias for split in splits)
-    tuner = Tuner(splits, steps, tune_steps, lr, main_tensor(task.run(sample[0])).shape[-1])
-    fit(task, steps + tune_steps, teacher=teacher, companion=tuner)
+def _fit_routes(task: Task, routes: Sequence[Route], undo: ExitStack) -> list[Any]:
+    """Fit each route alone, and install those that help. Returns batches to find prices on."""
+    model, (leader, *others) = task.model, routes
+    layers = leader.find(task)
+    if task.tune_steps:
+        check_tunable(p for name in layers for p in host_of(model, name).parameters())
+    with ExitStack() as alone:
+        leader.install(model, layers, alone)
+        sample = leader.sample(task)
+        if not others:
+            _check_floor(task, sample)
+        leader.fit(task, layers)
+        if others:
+            _set_price(task, sample)
 
-
-def _mixed(
-    task: Task,
-    auctions: list[TokenAuction],
-    add_experts: Callable[[ExitStack], None],
-    sample: list[Any],
-    price: float,
-    undo: ExitStack,
-) -> bool:
-    """Attach the auctions beside experts, if there can be any and they help. Say whether."""
-    with ExitStack() as trial:
+    fitted = {}
+    for route in others:
+        # The budget at which this route alone would save as much.
+        budget = max(1 - (1 - task.target) / route.share, 0.2)
+        own = task._replace(target=budget, tune_steps=0)
         try:
-            add_experts(trial)
+            fitted[route] = route.find(own)
         except NothingToConvert as error:
-            say(f"Tokens bid alone. {error}")
-            return False
-        for auction in auctions:
-            auction.attach(trial)
-        if not mix(task, auctions, sample, price):
-            say("Tokens bid alone: experts beside them keep the output no closer.")
-            return False
-        undo.enter_context(trial.pop_all())
-    return True
+            say(f"Left out {route.name}. {error}")
+            continue
+        with ExitStack() as alone:
+            route.install(model, fitted[route], alone)
+            route.fit(own, fitted[route])
+            _set_price(own, sample)
+
+    leader.install(model, layers, undo)
+    for route, added in fitted.items():
+        with ExitStack() as trial:
+            route.install(model, added, trial)
+            equate(model, layers, added)
+            if find_rate(task, added, sample):
+                undo.enter_context(trial.pop_all())
+            else:
+                say(f"Left out {route.name}: it keeps the output no closer.")
+    if task.tune_steps:
+        _set_price(task, sample)
+        leader.tune(task, layers)
+    return sample
 
 
-def _check_tunable(weights: Iterable[Tensor]) -> None:
-    if any(weight.element_size() < 4 for weight in weights):
+def _set_price(task: Task, sample: list[Any]) -> None:
+    price = find_price(task.model, sample[::3], task.forward, task.target)
+    Market(task.model).price = torch.tensor(price)
+
+
+def _check_floor(task: Task, sample: list[Any]) -> None:
+    """Raise before fitting if the budget is far below what the highest price leaves."""
+    if task.target < 0.9 * (floor := floor_of(task.model, sample[:4], task.forward)):
         raise ValueError(
-            "Tuning's small updates would vanish in 16-bit weights. Convert model.float(), "
-            "under torch.autocast if you like, and cast it back afterwards."
+            f"target_compute={task.target:g} is out of reach: at any price, this route leaves "
+            f'{floor:.2g}. Ask for more, or add another route, as route="both" does.'
         )
+
+
+def _teacher(model: nn.Module, undo: ExitStack) -> nn.Module:
+    """A copy with weights of its own, which closing `undo` gives back to the model."""
+    copies = {p: nn.Parameter(p.detach().clone(), requires_grad=False) for p in model.parameters()}
+    for weight, original in copies.items():
+        undo.callback(weight.detach().copy_, original)
+    return copy_sharing(model, cast(dict[Tensor, Tensor], copies))

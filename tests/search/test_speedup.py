@@ -9,7 +9,7 @@ from architectures import DENSE
 from builders import assert_same, interrupted_at, snapshot
 from hypothesis import given
 from hypothesis import strategies as st
-from test_tokens import Own, pair
+from test_token_route import Own, pair
 from torch import nn
 from torch.testing import assert_close
 

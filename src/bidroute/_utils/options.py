@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 
@@ -53,3 +54,13 @@ def _descendants(base: type[Rebuildable]) -> Iterator[type[Rebuildable]]:
     for child in base.__subclasses__():
         yield child
         yield from _descendants(child)
+
+
+def build(description: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
+    """The module that `describe` described, for a state to be loaded into."""
+    kind: Any = find(description["kind"])
+    options = {key: value for key, value in description.items() if key != "kind"}
+    if kind.__module__.startswith("bidroute."):  # Drawing large weights can take minutes.
+        return kind(**options, device="meta", dtype=dtype).to_empty(device=device)
+    with torch.random.fork_rng([]):
+        return kind(**options, device=device, dtype=dtype)

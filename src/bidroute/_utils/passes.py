@@ -55,7 +55,9 @@ def beforehand[R](function: Callable[..., R], *args: Any) -> R | None:
     if not exporting_in_python():
         return None
     originals: dict[int, Any] = {
-        id(t): real_tensor(t) for t in tree_leaves(args) if isinstance(t, Tensor)
+        id(t): t if type(t) is Tensor else real_tensor(t)
+        for t in tree_leaves(args)
+        if isinstance(t, Tensor)
     }
     if any(original is None for original in originals.values()):
         return None

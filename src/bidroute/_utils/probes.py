@@ -201,3 +201,10 @@ def _share_of(parts: Iterable[nn.Module], read: Callable[[], int]) -> Iterator[l
             hooks.enter_context(part.register_forward_pre_hook(partial(note, -1)))
             hooks.enter_context(part.register_forward_hook(partial(note, 1)))
         yield readings
+
+
+def device_of(module: nn.Module) -> torch.device:
+    """Where `module` runs. Offloaded weights are on the meta device, and accelerate knows."""
+    device = getattr(vars(module).get("_hf_hook"), "execution_device", None)
+    like = next(chain(module.parameters(), module.buffers()), torch.empty(0))
+    return like.device if device is None else torch.device(device)

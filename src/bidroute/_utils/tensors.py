@@ -90,3 +90,8 @@ def mismatch(actual: Tensor, expected: Tensor, dtype: torch.dtype | None = None)
         reduced = {"tf32": torch.float16, "bf16": torch.bfloat16}
         dtype = reduced.get(backend.matmul.fp32_precision, dtype)
     return error(actual, expected) / max(1e-4, 4 * torch.finfo(dtype).eps)
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    """All of a tensor that may be `sharded`. Every rank must call."""
+    return tensor.full_tensor() if sharded(tensor) else tensor  # type: ignore[attr-defined]

@@ -1,4 +1,7 @@
-"""Wraps one module's `forward`. Unlike a hook, that also sees callers who call it directly."""
+"""Changes one module of a model, in a way that can be undone.
+
+A wrapper around `forward`, unlike a hook, also sees callers who call that directly.
+"""
 
 import inspect
 from annotationlib import Format
@@ -9,6 +12,8 @@ from typing import Any
 
 from torch import nn
 
+from bidroute._utils.optimizers import retire
+
 
 def wrap_forward(module: nn.Module, around: Callable[..., Any], undo: ExitStack) -> None:
     """Have `module.forward(...)` call `around(forward, ...)`, under its own signature."""
@@ -18,18 +23,40 @@ def wrap_forward(module: nn.Module, around: Callable[..., Any], undo: ExitStack)
     undo.callback(unwrap_forward, module, around)
 
 
-def wrapper_of(module: nn.Module) -> Any:
-    """The last `around` that `module` was given, unless someone has wrapped it since."""
-    forward = vars(module).get("forward")
-    return forward.args[0] if isinstance(forward, partial) and forward.func is _through else None
+def wrappers_of(module: nn.Module) -> list[Any]:
+    """The `around`s of `module`, the outermost first, as far as no one else has wrapped them."""
+    found, forward = [], vars(module).get("forward")
+    while isinstance(forward, partial) and forward.func is _through:
+        around, forward = forward.args
+        found.append(around)
+    return found
 
 
 def unwrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
     """Undo `wrap_forward`. Under another's wrapper, such as accelerate's, ours has to stay."""
-    if wrapper_of(module) is around:
+    wrappers = wrappers_of(module)
+    if around not in wrappers:
+        return
+    for _ in wrappers:
         inner = vars(module).pop("forward").args[1]
         if inner != module.forward:
             module.forward = inner
+    for other in reversed(wrappers):
+        if other != around:
+            wrap_forward(module, other, ExitStack())
+
+
+def replace(model: nn.Module, name: str, module: nn.Module, undo: ExitStack) -> None:
+    """Put `module` at `name`, in the mode of the one that it replaces."""
+    (parent, _, child), old = name.rpartition("."), model.get_submodule(name)
+    retire(old.parameters(), undo)
+    assign(model.get_submodule(parent), child, module.train(old.training), undo)
+
+
+def assign(owner: object, name: str, value: Any, undo: ExitStack) -> None:
+    """Set an attribute until `undo` is closed."""
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
 
 
 def arguments_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bidroute.checkpoint.records import Recorded
+from bidroute.checkpoint.recorded import Recorded
 from bidroute.core.context import Decision, PassContext
 from bidroute.routers import Auction
 

@@ -14,7 +14,7 @@ from bidroute._utils.wrappers import (
     positional_names,
     unwrap_forward,
     wrap_forward,
-    wrapper_of,
+    wrappers_of,
 )
 from bidroute.core.context import BoundMask, Decision
 from bidroute.core.layer import RoutedLayer, routed_layers
@@ -68,8 +68,9 @@ def unbind_mask(model: nn.Module) -> nn.Module:
     for layer in routed_layers(model).values():
         layer.context.bound_mask = None
     for module in model.modules():
-        while isinstance(binding := wrapper_of(module), _Binding):
-            unwrap_forward(module, binding)
+        for binding in wrappers_of(module):
+            if isinstance(binding, _Binding):
+                unwrap_forward(module, binding)
     return model
 
 
@@ -138,8 +139,9 @@ def bind(
 ) -> None:
     """Give `scope`'s mask to the layers of these names, unless they have one from further in."""
     batch_first = known_layout(scope, argument) if batch_first is None else batch_first
-    binding = wrapper_of(scope)
-    if not isinstance(binding, _Binding) or binding.settings != (argument, batch_first, side):
+    bindings = (each for each in wrappers_of(scope) if isinstance(each, _Binding))
+    binding = next(bindings, None)
+    if binding is None or binding.settings != (argument, batch_first, side):
         binding = _Binding(positional_names(scope), argument, batch_first, side)
         wrap_forward(scope, binding, undo)
     for name in layers:
@@ -211,7 +213,7 @@ class _Binding:
     ) -> None:
         self.positional = positional
         self.settings = argument, batch_first, side
-        self.carrier = PerCall()
+        self.masks = PerCall()
 
     def __call__[R](self, forward: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
         argument, _, side = self.settings
@@ -219,11 +221,11 @@ class _Binding:
         # With no padding, spare every layer the work. Only on a CPU is it free to look.
         if real is not None and real.is_cpu and not torch.compiler.is_compiling() and real.all():
             real = None
-        self.carrier.expect(real)
-        return self.carrier.during(real, partial(forward, *args, **kwargs))
+        self.masks.expect(real)
+        return self.masks.during(real, partial(forward, *args, **kwargs))
 
     def read(self, shape: torch.Size) -> Tensor | None:
-        masks = self.carrier.values
+        masks = self.masks.values
         if not masks or masks[-1] is None:
             return None
         return lined_up(masks[-1], shape, batch_first=self.settings[1])

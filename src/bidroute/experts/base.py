@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bidroute._utils import checks
 from bidroute._utils.options import Rebuildable
@@ -15,9 +15,11 @@ class Experts(Rebuildable):
 
     Attributes:
         alike: Whether all experts cost the same for any input, which spares the auction asking.
+        sources: The modules elsewhere in the model whose weights these experts are views of.
     """
 
     alike = False
+    sources: tuple[nn.Module, ...] = ()
 
     def __init__(self, num_experts: int) -> None:
         super().__init__()

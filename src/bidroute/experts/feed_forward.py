@@ -41,7 +41,7 @@ class FeedForwardExperts(Experts):
         torch.Size([2, 16])
     """
 
-    alike = True
+    alike = is_feed_forward = True
     kernel: str | None = None
 
     def __init__(

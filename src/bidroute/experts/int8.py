@@ -1,11 +1,15 @@
-"""The weights of stacked experts in int8, with a scale for each row."""
+"""Where stacked MLP experts, ours or transformers', keep their weights: in float, or in int8."""
 
+import warnings
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from bidroute._torch import children_of
+from bidroute._utils import quantizers
+from bidroute._utils.probes import modules_in
 from bidroute.kernels import Parameters
 
 # What experts call the child that holds them.
@@ -89,3 +93,30 @@ def float_weights(experts: nn.Module) -> tuple[Tensor, Tensor]:
 def as_stored(experts: nn.Module, stack: Tensor) -> Tensor:
     """From [experts, outputs, inputs] to the layout of the weights of `experts`, or back."""
     return stack.mT if vars(experts).get("is_transposed") else stack
+
+
+_warned: WeakSet[nn.Module] = WeakSet()
+
+
+def in_float(module: nn.Module) -> bool:
+    """Whether `module` is stacked MLP experts, ours or transformers', that aren't int8 yet."""
+    stacked = getattr(module, "is_feed_forward", False) or on_the_interface(module)
+    return stacked and int8_of(module) is None and not getattr(module, "sources", ())
+
+
+def warn_of_float_experts(model: nn.Module) -> None:
+    """Warn, once, if other layers of `model` are quantised and experts that could be are not."""
+    modules = modules_in(model)
+    left = {
+        module
+        for module in filter(in_float, modules)
+        if not on_the_interface(module) or vars(module).get("bidroute_activation")
+    }
+    if any(module not in _warned for module in left) and any(map(quantizers.changed, modules)):
+        _warned.update(left)
+        warnings.warn(
+            f"This {type(model).__name__} has quantised layers, but its stacked experts are still "
+            "in float, since quantisers only see nn.Linear. Call bidroute.quantize_experts(model) "
+            "too. If you call it first, this warning goes away.",
+            stacklevel=3,
+        )

@@ -10,11 +10,13 @@ if find_spec("transformers") is None:
         "bidroute.hf needs transformers. Install bidroute with its extra, [hf]."
     )
 
+from bidroute.hf import wrappers
 from bidroute.hf.loader import from_pretrained, restore
 from bidroute.hf.speedup import compare, speed_up
 from bidroute.hf.trainer import add_controller
-from bidroute.routes.gates.bids import fit_gates
-from bidroute.routes.gates.route import swap_experts
+from bidroute.routes.gates import fit_gates, swap_experts
+
+wrappers.wrap()
 
 __all__ = [
     "add_controller",

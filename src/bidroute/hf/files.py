@@ -1,29 +1,24 @@
-"""The files that `save_pretrained` leaves for a model with our layers.
-
-If all of them have a stock form, that is a stock checkpoint with a routing file beside it. If not,
-and in format 1, it is the whole `state_dict`, with a config that stock loaders refuse.
-"""
+"""Reads the tensors that `save_pretrained` wrote."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from bidroute.checkpoint import records
+from bidroute.checkpoint import migration, records
+from bidroute.checkpoint.records import baked_in
 from bidroute.hf.places import Samples
 
-# In a folder of its own, since some servers take every *.safetensors for a shard.
-ROUTING_NAME = "routing/bidroute.safetensors"
 HUB_OPTIONS = [
     "cache_dir",
     "force_download",
@@ -35,74 +30,76 @@ HUB_OPTIONS = [
 ]
 
 
-class RoutingFile(NamedTuple):
-    """What turns a stock model into the saved one."""
-
-    state: dict[str, Tensor]  # the entries that the stock checkpoint doesn't have, in their order
-    samples: Samples  # of the stock weights
-    dial_holds: bool  # whether the dial was found for just these weights
-
-    def write(self, path: Path) -> None:
-        notes = {"format": records.FORMAT, **self._asdict(), "state": list(self.state)}
-        tensors = {key: t.cpu().contiguous().clone() for key, t in self.state.items()}
-        path.parent.mkdir(exist_ok=True)
-        save_file(tensors, unfinished := path.with_suffix(".tmp"), {"bidroute": json.dumps(notes)})
-        unfinished.replace(path)
-
-    @classmethod
-    def read(cls, path: str) -> RoutingFile:
-        with safe_open(path, "pt") as file:
-            notes = json.loads(file.metadata()["bidroute"])
-            records.check_format(notes["format"])
-            state = {key: file.get_tensor(key) for key in notes["state"]}
-        return cls(state, notes["samples"], notes["dial_holds"])
-
-
 class Checkpoint:
-    """A folder or a hub id, read with the `options` of transformers' `from_pretrained`."""
+    """A folder or a hub id, read with the `options` of transformers' `from_pretrained`.
+
+    Attributes:
+        samples: Of the stock weights, if format 2 has noted them.
+        dial_held: Whether the dial was found for those, if format 2 has noted it.
+    """
 
     def __init__(self, source: str | Path, options: Mapping[str, Any]) -> None:
         self.source = source
         self.variant: str | None = options.get("variant")
         self.hub = {name: options[name] for name in HUB_OPTIONS if name in options}
+        self.samples: Samples | None = None
+        self.dial_held: bool | None = None
         self._unreachable: set[str] = set()  # files that the hub may or may not have
-        path = self._find(ROUTING_NAME)
-        self.routing = None if path is None else RoutingFile.read(path)
+        # They are mapped into memory, and only what is used gets read.
+        self._main = {key: t for file in self._files() for key, t in load_file(file).items()}
+        self._side: dict[str, Tensor] = {}
+        # A save of today's format may have left an earlier side file lying.
+        if not _has_ours(self._main) and (path := self._find(migration.SIDE_FILE)):
+            with safe_open(path, "pt") as file:
+                found = migration.side_file(file.metadata(), load_file(path))
+            self._side, self.samples, self.dial_held = found
+        if not _has_ours(self._main | self._side):
+            self._check_reached(migration.SIDE_FILE)
+            raise ValueError(
+                f"{source} has no routed layers. Use a stock model and its loader, or if an "
+                f"earlier bidroute saved it, copy the whole folder with {migration.SIDE_FILE}."
+            )
 
-    def weights(self, model: PreTrainedModel) -> tuple[dict[str, Tensor], bool]:
-        """The main files' tensors under their names in `model`, and whether those are all.
+    def tensors(self, model: PreTrainedModel) -> tuple[dict[str, Tensor], bool]:
+        """The tensors under their names in `model`, and whether those are all.
 
         Any that transformers merges or reshapes as it loads them are left out.
         """
         mapping = get_model_conversion_mapping(model)
         renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
         converters = [each for each in mapping if isinstance(each, WeightConverter)]
-        saved = {key: t for file in self._files() for key, t in load_file(file).items()}
-        own, ours = model.state_dict(), tuple(f"{name}." for name in records.read_all(saved))
+        own, ours = model.state_dict(), tuple(f"{name}." for name in records.read_all(self._main))
         state = {}
-        for key, tensor in saved.items():
+        for key, tensor in self._main.items():
             renamed, converter = rename_source_key(key, renamings, converters)[:2]
             if converter is None or key.startswith(ours):
                 renamed = rename_source_key(key, renamings, [])[0]
                 state[key if key in own and renamed not in own else renamed] = tensor
-        return state, len(state) == len(saved)
+        return state | self._side, len(state) == len(self._main)
 
-    def check_reached(self, name: str) -> None:
+    def _check_reached(self, name: str) -> None:
         """Raise if the file of this name was not found because the hub could not be asked."""
         if name in self._unreachable:
             raise OSError(
-                f"The cache has no {with_variant(name, self.variant)} of {self.source}, and the "
+                f"The cache has no {_with_variant(name, self.variant)} of {self.source}, and the "
                 "hub is out of reach or offline mode is on. Load the model with bidroute.hf once "
-                "while online: a stock loader doesn't fetch the routing."
+                "while online."
             )
 
     def _files(self) -> list[str]:
         """As transformers does, prefer a single file to shards."""
-        if single := self._find(SAFE_WEIGHTS_NAME):
+        single = self._find(SAFE_WEIGHTS_NAME)
+        local = Path(self.source).is_dir()
+        index = self._find(SAFE_WEIGHTS_INDEX_NAME) if local or not single else None
+        if single and index and _written(index) > _written(single):
+            raise ValueError(
+                f"{single} is left from an earlier save than the shards beside it, and "
+                "transformers would load it instead. Delete it."
+            )
+        if single:
             return [single]
-        index = self._find(SAFE_WEIGHTS_INDEX_NAME)
         if index is None:
-            self.check_reached(SAFE_WEIGHTS_NAME)
+            self._check_reached(SAFE_WEIGHTS_NAME)
             raise FileNotFoundError(f"{self.source} has no weights that save_pretrained wrote")
         shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
         return [self._fetch(shard) for shard in sorted(shards)]
@@ -110,7 +107,7 @@ class Checkpoint:
     def _find(self, name: str) -> str | None:
         """None if there is no such file, or if the hub is out of reach and the cache has none."""
         try:
-            return self._fetch(with_variant(name, self.variant))
+            return self._fetch(_with_variant(name, self.variant))
         except LocalEntryNotFoundError:
             self._unreachable.add(name)
         except RemoteEntryNotFoundError, FileNotFoundError:
@@ -127,7 +124,15 @@ class Checkpoint:
         return found
 
 
-def with_variant(name: str, variant: str | None) -> str:
+def _written(path: str) -> int:
+    return Path(path).stat().st_mtime_ns
+
+
+def _has_ours(state: Mapping[str, Tensor]) -> bool:
+    return bool(records.read_all(state) or baked_in(state))
+
+
+def _with_variant(name: str, variant: str | None) -> str:
     """The name of a file of this variant, by transformers' rule."""
     stem, _, suffix = name.rpartition(".")
     return name if variant is None else f"{stem}.{variant}.{suffix}"

@@ -1,9 +1,8 @@
 """Loads what `save_pretrained` wrote for a model with routed layers."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +11,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from bidroute.checkpoint import records
-from bidroute.hf.files import HUB_OPTIONS, ROUTING_NAME, Checkpoint
-from bidroute.hf.offload import execution_device, offload
-from bidroute.hf.places import transformers_model
-from bidroute.hf.routing import add_routing
-from bidroute.moe.mixture import MixtureOfExperts
-from bidroute.routes import saved as restoring
-from bidroute.routes.mlp.stacked import ConvertedLayer
-from bidroute.routes.mlp.stock import EXPERTS, experts_state, linear_names, prefixed, under
-
-_REPLACING = ConvertedLayer, MixtureOfExperts
+from bidroute.checkpoint import migration, records
+from bidroute.checkpoint.recorded import Recorded
+from bidroute.checkpoint.records import baked_in
+from bidroute.hf.files import HUB_OPTIONS, Checkpoint
+from bidroute.hf.offload import execution_device, offload_stacks
+from bidroute.hf.places import relocated, sample, transformers_model
+from bidroute.pricing.fingerprint import outgrown, stamp
+from bidroute.routes import saved
+from bidroute.routes.registry import saved_kind
+from bidroute.routes.route import AddedLayer
 
 
 def from_pretrained(
@@ -39,25 +37,15 @@ def from_pretrained(
         options: For transformers' `from_pretrained`, such as `dtype`, `variant` or `device_map`.
     """
     checkpoint = Checkpoint(name_or_path, options)
-    config, _ = PreTrainedConfig.get_config_dict(name_or_path, **checkpoint.hub)
-    name = (config.get("architectures") or [""])[0]
-    if not hasattr(transformers, name):
+    if (kind := _class_of(checkpoint)) is None:
         raise ValueError(
-            f"{name_or_path} holds a {name!r}, which is no class of transformers. Build or load "
+            f"{name_or_path} holds a model whose class is not one of transformers'. Build or load "
             "that model yourself, and call bidroute.hf.restore on it."
         )
-    model, loaded, unexpected = _load_stock(getattr(transformers, name), checkpoint, options)
-    routing, complete = (
-        checkpoint.routing,
-        not unexpected and len(loaded) == len(model.state_dict()),
-    )
+    model, loaded, unexpected = _load_stock(kind, checkpoint, options)
     if prepare is not None:
         prepare(model)
-    if routing is None or prepare is not None or not complete:
-        _load_whole(model, checkpoint, loaded)
-    elif records.read_all(routing.state):  # Else it has only masks, which the weights hold too.
-        del loaded  # So that each linear layer is freed as it is replaced.
-        add_routing(model, routing, undo=None)
+    _load_whole(model, checkpoint, loaded, unexpected)
     return model.eval()  # type: ignore[no-any-return]
 
 
@@ -76,66 +64,73 @@ def restore[T](loaded: T, name_or_path: str | Path, **options: Any) -> T:
     if unknown := sorted(options.keys() - {"variant", *HUB_OPTIONS}):
         raise TypeError(f"restore takes no {unknown}. Pass them to the loader of the model.")
     model, checkpoint = transformers_model(loaded), Checkpoint(name_or_path, options)
-    if checkpoint.routing and not any(isinstance(m, records.Recorded) for m in model.modules()):
-        with ExitStack() as undo:
-            add_routing(model, checkpoint.routing, undo)
-            undo.pop_all()
+    state = migration.current(checkpoint.tensors(model)[0])
+    kinds = [saved_kind(record) for record in records.read_all(state).values()]
+    stock = not any(isinstance(module, Recorded) for module in model.modules())
+    if stock and kinds and all(issubclass(kind, AddedLayer) for kind in kinds):
+        _add_routing(model, checkpoint, state)
     else:
         _load_whole(model, checkpoint)
     return loaded
 
 
 def whole_state(
-    model: PreTrainedModel,
-    checkpoint: Checkpoint,
-    undo: ExitStack | None = None,
-    loaded: list[Tensor] | None = None,
+    model: PreTrainedModel, checkpoint: Checkpoint, loaded: list[Tensor] | None = None
 ) -> dict[str, Tensor]:
-    """The `state_dict` that the saved model had.
+    """The `state_dict` that the saved model had, in the format that it was saved in.
 
     Args:
         model: A model like the saved one.
         checkpoint: Its files.
-        undo: If given, `model` first gets the routed layers that it lacks.
         loaded: The tensors of `model` that transformers has loaded from these files, if it has.
     """
-    state, complete = checkpoint.weights(model)
+    state, complete = checkpoint.tensors(model)
     if not complete and loaded is None:
         dtypes = (p.dtype for p in model.parameters() if p.is_floating_point())
         options = {"variant": checkpoint.variant, "dtype": max(dtypes, key=lambda d: d.itemsize)}
         stock, tensors, _ = _load_stock(type(model), checkpoint, checkpoint.hub | options)
         state |= _entries(stock, tensors)
-    routing = checkpoint.routing.state if checkpoint.routing else {}
-    if not routing and not records.read_all(state):
-        checkpoint.check_reached(ROUTING_NAME)
-        raise ValueError(
-            f"{checkpoint.source} has no routed layers, and no {ROUTING_NAME}. Copy the whole "
-            "folder that save_pretrained wrote, or use a stock model and its loader."
-        )
-    if undo is not None and records.read_all(state | routing):
-        restoring.rebuild(model, state | routing, undo)
-
     own = model.state_dict(keep_vars=True)
-    for name, record in records.read_all(routing).items():
-        if "ups" in record and f"{name}.{records.KEY}" in own:
-            layer, names = model.get_submodule(name), linear_names(name, record["ups"])
-            assert isinstance(layer, ConvertedLayer)
-            linears = [{k: state.pop(f"{n}.{k}") for k in under(state, f"{n}.")} for n in names]
-            experts = experts_state(layer, under(routing, f"{name}."), linears)
-            state |= prefixed(f"{name}.{EXPERTS}", experts)
-    for key in routing:
-        layer_name, masked, rest = key.partition("parametrizations.")
-        if masked:
-            state.pop(layer_name + rest.partition(".")[0], None)
-    state |= routing | _entries(model, loaded or [])
+    if not baked_in(own):  # A model without masks takes the values that they gave.
+        state = {key: t for key, t in state.items() if ".parametrizations." not in key}
+    state |= _entries(model, loaded or [])
     # transformers saves one of the names of a tied weight, and nothing that the model computes.
-    saved = {id(tensor): state[key] for key, tensor in own.items() if key in state}
-    saved |= {id(own[key]): own[key] for key in model._keys_to_ignore_on_save or () if key in own}
-    return {key: saved[id(tensor)] for key, tensor in own.items() if id(tensor) in saved} | state
+    known = {id(tensor): state[key] for key, tensor in own.items() if key in state}
+    known |= {id(own[key]): own[key] for key in model._keys_to_ignore_on_save or () if key in own}
+    return {key: known[id(tensor)] for key, tensor in own.items() if id(tensor) in known} | state
+
+
+def _add_routing(model: nn.Module, checkpoint: Checkpoint, state: dict[str, Tensor]) -> None:
+    """Install and load the saved layers that `model` has a place for. Its weights stay."""
+    found = records.read_all(state)
+    ours = tuple(f"{name}." for name in found)
+    samples = checkpoint.samples or {
+        key: sample(weight)
+        for key, weight in state.items()
+        if weight.is_floating_point() and weight.numel() and not key.startswith(ours)
+    }
+    routing = relocated(model, state, samples)
+    with ExitStack() as undo:
+        saved.load_part(model, saved.rebuild(model, routing, undo))
+        undo.pop_all()
+    # Another head or tower has other parameters than those that the dial's fingerprint is of.
+    if records.read_all(routing).keys() != found.keys() or outgrown(model):
+        held = checkpoint.dial_held
+        if held is None and _class_of(checkpoint) is not None:
+            options = checkpoint.hub | {"variant": checkpoint.variant}
+            held = saved.dial_holds(from_pretrained(checkpoint.source, **options))
+        if held:
+            stamp(model)
+        else:
+            for auction in saved.auctions(model).values():
+                auction.calibrated.masked_fill_(auction.calibrated > 0, -1)
 
 
 def _load_whole(
-    model: PreTrainedModel, checkpoint: Checkpoint, loaded: list[Tensor] | None = None
+    model: PreTrainedModel,
+    checkpoint: Checkpoint,
+    loaded: list[Tensor] | None = None,
+    unexpected: Collection[str] = (),
 ) -> None:
     device = execution_device(model)
     if device is not None and loaded is None:
@@ -143,25 +138,37 @@ def _load_whole(
             f"This {type(model).__name__} is offloaded, so its weights cannot be replaced. Load it "
             "with bidroute.hf.from_pretrained, which takes a device_map."
         )
+    state = whole_state(model, checkpoint, loaded)
+    if loaded is not None:  # A quantiser has its own entries in the files, and has read them.
+        own, ours = model.state_dict(), tuple(f"{name}." for name in records.read_all(state))
+        state = {
+            k: t for k, t in state.items() if k in own or k in unexpected or k.startswith(ours)
+        }
     with ExitStack() as undo:
-        state = whole_state(model, checkpoint, undo, loaded)
-        for name, layer in model.named_modules():
-            if device is not None and isinstance(layer, _REPLACING) and layer.device.type == "meta":
-                prefix = f"{name}.{EXPERTS if isinstance(layer, ConvertedLayer) else 'experts.'}"
-                offload(layer, device, partial(dict, under(state, prefix)))
-                state |= {key: t.to("meta") for key, t in state.items() if key.startswith(prefix)}
-        restoring.load(model, state)
+        if records.read_all(state):
+            state = saved.rebuild(model, state, undo)
+        if device is not None:
+            state |= offload_stacks(model, device, state)
+        saved.load(model, state)
         undo.pop_all()
+    if checkpoint.dial_held and records.read_all(state) and outgrown(model):
+        stamp(model)  # A release of transformers may have reordered the parameters.
+
+
+def _class_of(checkpoint: Checkpoint) -> Any:
+    config, _ = PreTrainedConfig.get_config_dict(checkpoint.source, **checkpoint.hub)
+    return getattr(transformers, (config.get("architectures") or [""])[0], None)
 
 
 def _load_stock(
     kind: Any, checkpoint: Checkpoint, options: dict[str, Any]
 ) -> tuple[PreTrainedModel, list[Tensor], set[str]]:
     """Return the stock model, its tensors that are from the files, and the keys left over."""
-    fixed = {"output_loading_info": True, "use_safetensors": True}
-    whole = checkpoint.routing is None
-    with _quiet(whole), _Undrawn() if whole else nullcontext():
-        # Naming an implementation lifts the guard.
+    fixed = dict.fromkeys(
+        ["output_loading_info", "use_safetensors", "ignore_mismatched_sizes"], True
+    )
+    with quiet(), _Undrawn():
+        # Earlier formats kept stock loaders off by naming an unknown implementation.
         options = {"experts_implementation": None} | options | fixed
         model, info = kind.from_pretrained(checkpoint.source, **options)
     absent = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
@@ -176,7 +183,7 @@ def _entries(model: nn.Module, tensors: list[Tensor]) -> dict[str, Tensor]:
 
 
 class _Undrawn(TorchFunctionMode):
-    """Leaves empty the stacks that a whole save replaces, so that they take no time or memory."""
+    """Leaves empty the stacks that our layers replace, so that they take no time or memory."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", None) == "normal_":
@@ -187,10 +194,10 @@ class _Undrawn(TorchFunctionMode):
 
 
 @contextmanager
-def _quiet(quiet: bool) -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Keep transformers from reporting weights that we load and check next."""
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(logging.ERROR if quiet else verbosity)
+    transformers.logging.set_verbosity(logging.ERROR)
     try:
         yield
     finally:

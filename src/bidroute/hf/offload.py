@@ -1,14 +1,13 @@
 """Weights that accelerate keeps elsewhere. Its hooks bring them in for each call."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bidroute.checkpoint.records import State, under
 from bidroute.moe.mixture import MixtureOfExperts
-
-Weights = Callable[[], dict[str, Tensor]]
+from bidroute.routes.mlp.stacked import StackedMLP
 
 
 def stored(model: nn.Module, key: str) -> Tensor:
@@ -30,27 +29,23 @@ def execution_device(model: nn.Module) -> torch.device | None:
     return next((torch.device(hook.execution_device) for hook in hooks), None)
 
 
-def offload(layer: nn.Module, device: torch.device, weights: Weights) -> None:
-    """Give a `layer` on the meta device room on `device`, but for its experts' `weights`."""
+def offload_stacks(model: nn.Module, device: torch.device, state: State) -> dict[str, Tensor]:
+    """Give new layers on the meta device room on `device`, but leave their experts in `state`.
+
+    Returns stand-ins for those entries.
+    """
     from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
-    mixture = next(m for m in layer.modules() if isinstance(m, MixtureOfExperts))
-    layer.to_empty(device=device)
-    hook = AlignDevicesHook(device, True, weights_map=_OnDemand(weights), place_submodules=True)
-    add_hook_to_module(mixture.experts, hook)
-
-
-class _OnDemand:
-    """Makes all `weights` when one is asked for, and keeps each only until it is taken."""
-
-    def __init__(self, weights: Weights) -> None:
-        self._weights = weights
-        self._ready: dict[str, Tensor] = {}
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self._ready:
-            self._ready = self._weights()
-        return self._ready.pop(name)
+    left = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, StackedMLP | MixtureOfExperts) and layer.device.type == "meta":
+            inner = "mixture.experts" if isinstance(layer, StackedMLP) else "experts"
+            weights = under(state, f"{name}.{inner}.")
+            layer.to_empty(device=device)
+            hook = AlignDevicesHook(device, True, weights_map=weights, place_submodules=True)
+            add_hook_to_module(layer.get_submodule(inner), hook)
+            left |= {f"{name}.{inner}.{key}": t.to("meta") for key, t in weights.items()}
+    return left
 
 
 def _hooks(module: nn.Module) -> list[Any]:

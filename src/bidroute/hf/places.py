@@ -1,18 +1,21 @@
 """Finds where saved layers belong in a model that may have another head, or be only one tower.
 
-Names alone would be a guess: CLIP's towers have the same ones. So a few entries of each stock
-weight are saved, and they show which weight is which, and that none has changed.
+Names alone would be a guess: CLIP's towers have the same ones. So a few entries of each saved
+weight are compared, which shows which weight is which, and that none has changed.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from itertools import takewhile
+from itertools import chain, takewhile
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from bidroute._utils import quantizers
 from bidroute._utils.tensors import take
+from bidroute.checkpoint import records
+from bidroute.checkpoint.records import State, absolute, prefixed, relative, under
 from bidroute.hf.offload import stored
 
 # For each weight, its shape and then some of its entries.
@@ -55,7 +58,7 @@ def locate(model: nn.Module, samples: Samples, hosts: Iterable[str]) -> dict[str
     ours = {
         name: sample(stored(model, name))
         for name, weight in model.named_parameters(remove_duplicate=False)
-        if weight.is_floating_point() and weight.numel()
+        if weight.is_floating_point() and weight.numel() and not quantizers.made(weight)
     }
     found = {name: savers[tuple(entries)] for name, entries in ours.items()}
     votes = Counter(_prefixes(saved, name) for name in found for saved in found[name])
@@ -99,3 +102,29 @@ def _prefixes(saved: str, ours: str) -> tuple[str, str]:
     shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
     old, new = ("".join(f"{part}." for part in each[: len(each) - shared]) for each in (a, b))
     return old, new
+
+
+def relocated(model: nn.Module, state: State, samples: Samples) -> dict[str, Tensor]:
+    """The entries of the added layers that `model` has a place for, under their names there."""
+    found = records.read_all(state)
+    hosts = {name: name.rpartition(".")[0] for name in found}
+    needs = {
+        name: [host, *(absolute(each, host) for each in found[name].get("needs", ()))]
+        for name, host in hosts.items()
+    }
+    places, moved = locate(model, samples, chain(*needs.values())), {}
+    for name, needed in needs.items():
+        if not places.keys() >= set(needed):
+            continue
+        (host, *others), own = (places[each] for each in needed), under(state, f"{name}.")
+        now = [relative(each, host) for each in others]
+        if now != found[name].get("needs", []):
+            # The modules are laid out anew, so it is unknown which takes the mask. Padding runs.
+            own[records.KEY] = records.amended(own[records.KEY], needs=now, mask=None)
+        moved |= prefixed(f"{host}.{name.rpartition('.')[2]}.".lstrip("."), own)
+    if not moved:
+        raise ValueError(
+            f"None of the saved routed layers, {list(found)[:3]}, belongs in this "
+            f"{type(model).__name__}. Use it as it is, or load the part that has them."
+        )
+    return moved

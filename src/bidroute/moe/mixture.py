@@ -1,8 +1,10 @@
 """The layer: route, run the winners, sum."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from typing import Any, Literal, overload
 
 import torch
@@ -10,12 +12,11 @@ from torch import Tensor, nn
 from torch.compiler import is_exporting
 
 from bidroute._torch import children_of, hooks_of
-from bidroute._utils.options import describe
+from bidroute._utils.options import build, describe, find
 from bidroute._utils.passes import refuse_recording
 from bidroute._utils.rejections import InputError, Rejection
-from bidroute._utils.wrappers import positional_names
-from bidroute.checkpoint.migration import mixture_from_format_1
-from bidroute.checkpoint.records import DAMAGED
+from bidroute._utils.wrappers import positional_names, replace
+from bidroute.checkpoint.records import DAMAGED, Records
 from bidroute.core import padding
 from bidroute.core.auction import Terms
 from bidroute.core.context import Decision
@@ -89,7 +90,7 @@ class MixtureOfExperts(RoutedLayer):
             raise ValueError(
                 f"Cannot measure costs on an input of shape {[1, *usual.shape]}: {error}\n{REMEDY}"
             ) from error
-        self.move_record(next(self.parameters(), self.costs).device)
+        self._move_record(next(self.parameters(), self.costs).device)
         if isinstance(costs, str) and example_input is not None:
             self.time_experts(example_input)
 
@@ -175,8 +176,10 @@ class MixtureOfExperts(RoutedLayer):
         return bool(getattr(self.inner_router, "balanced", True))
 
     def revive(self, shares: Tensor) -> None:
-        if isinstance(router := self.inner_router, Router) and hasattr(router, "boost"):
-            revive(router.boost, shares)  # type: ignore[arg-type]
+        if isinstance(router := self.inner_router, Router):
+            router.after_step()
+            if hasattr(router, "boost"):
+                revive(router.boost, shares)  # type: ignore[arg-type]
 
     @property
     def balance_bias(self) -> Tensor | None:
@@ -218,14 +221,29 @@ class MixtureOfExperts(RoutedLayer):
             "costs": self.meter.given,
         } | ({"timed": timed, "checksum": timed.checksum} if timed else {})
 
+    @classmethod
+    def install(cls, model: nn.Module, name: str, found: Records, undo: ExitStack) -> None:
+        old = model.get_submodule(name)
+        like = next(chain(old.parameters(), model.parameters()))
+        replace(model, name, cls.from_record(name, found[name], like), undo)
+
+    @staticmethod
+    def from_record(name: str, record: dict[str, Any], like: Tensor) -> MixtureOfExperts:
+        """An unloaded layer, on the device and in the dtype of `like`."""
+        if record["custom"] or not all(find(record[n]["kind"]) for n in ("experts", "router")):
+            raise ValueError(
+                f"The layer {name!r} has modules of your own in it, which cannot be built from a "
+                "record. Put such a layer into the model first (for from_pretrained, in prepare=). "
+                "Or, for a subclass of Experts or Router, give it `options` and import it."
+            )
+        experts, router = (build(record[n], like.device, like.dtype) for n in ("experts", "router"))
+        return MixtureOfExperts(experts, router, costs=record.get("costs"))
+
     def load_record(self, record: dict[str, Any]) -> None:
         timed = Timed(*map(tuple, record["timed"])) if "timed" in record else None
         if timed and record.get("checksum", timed.checksum) != timed.checksum:
             raise ValueError(DAMAGED)
         self.meter.given, self.meter.timed = record["costs"] and tuple(record["costs"]), timed
-
-    def migrate(self, record: dict[str, Any], state: dict[str, Any], prefix: str) -> None:
-        mixture_from_format_1(self, record, state, prefix)
 
     @overload
     def forward(
@@ -264,6 +282,16 @@ class MixtureOfExperts(RoutedLayer):
             mask: True or 1 for real items. Padding runs no expert and comes out as zeros.
             return_routing: Whether to also return the `Routing`, with the items flattened.
         """
+        out, routing = self._mix(self.experts, x, route_on, mask)
+        return (out, routing) if return_routing else out
+
+    def _mix(
+        self,
+        experts: Callable[..., Tensor],
+        x: Tensor,
+        route_on: Tensor | None,
+        mask: Tensor | None,
+    ) -> tuple[Tensor, Routing]:
         refuse_recording()
         if is_exporting() and isinstance(self.meter.inner, ExpertList):
             raise NotImplementedError(_NO_EXPORT)
@@ -295,12 +323,11 @@ class MixtureOfExperts(RoutedLayer):
             decision = Decision(routing, shape, real, empty)
             weights = self.context.report(decision, self.training, weights, *logits)
         bound = getattr(router, "max_winners", None) if predictable else None
-        out: Tensor = self.experts(samples, routing.won, weights, bound)
+        out = experts(samples, routing.won, weights, bound)
         if self.shared is not None:
             out = out + padding.skipping(partial(_run_shared, self.shared, out), real, samples)
 
-        out = out if len(shape) == 1 else out.reshape(*shape, *out.shape[1:])
-        return (out, routing) if return_routing else out
+        return out if len(shape) == 1 else out.reshape(*shape, *out.shape[1:]), routing
 
     def _route(
         self,

@@ -31,8 +31,6 @@ from bidroute.onnx.signature import (
 )
 from bidroute.pricing import budget
 from bidroute.pricing.dial import dial_of
-from bidroute.routes.tokens.layer import TokenAuction
-from bidroute.routes.tokens.rounds import ROUND_TOKENS
 
 _OPSET = 20  # the first with Gelu
 
@@ -138,9 +136,9 @@ def _traced(graph: _Graph, inputs: dict[str, Tensor], outputs: list[str]) -> Any
     """The program, with only those sizes free that it is right for."""
     names, given = list(inputs), list(inputs.values())
     example = several(graph.run, given)
-    # Rounds for lengths that the model doesn't take can stay out of the graph.
-    auctions = any(isinstance(module, TokenAuction) for module in graph.modules())
-    graph.greatest = free_sizes(graph.run, example, ROUND_TOKENS[1:] if auctions else ())
+    # What a layer does for lengths that the model doesn't take can stay out of the graph.
+    limits = {n for module in graph.modules() for n in getattr(module, "length_steps", ())}
+    graph.greatest = free_sizes(graph.run, example, sorted(limits))
     while True:
         program = _trace(graph, example, names, outputs)
         assumed = assumed_sizes(program.exported_program, graph.run, example)

@@ -1,5 +1,6 @@
 """Spreads a model's experts over a mesh."""
 
+from contextlib import ExitStack
 from functools import cache
 
 from torch import nn
@@ -8,11 +9,13 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from bidroute._utils.optimizers import retire
 from bidroute.core.layer import nested_layers, routed_layers
 from bidroute.experts import FeedForwardExperts
 from bidroute.experts.int8 import int8_of
 from bidroute.moe.mixture import MixtureOfExperts
 from bidroute.parallel.experts import Home, ShardedExperts
+from bidroute.routes.mlp.stacked import stack_all
 
 
 def shard_experts[Model: nn.Module](model: Model, mesh: DeviceMesh) -> Model:
@@ -32,7 +35,10 @@ def shard_experts[Model: nn.Module](model: Model, mesh: DeviceMesh) -> Model:
             share them, and the first holds copies, whose gradients are averaged.
     """
     _check_mesh(mesh)
-    layers = _shardable_layers(model, mesh.size(mesh.ndim - 1))
+    with ExitStack() as undo:
+        stack_all(model, undo)
+        layers = _shardable_layers(model, mesh.size(mesh.ndim - 1))
+        undo.pop_all()
     placements = [Replicate(), Shard(0)][-mesh.ndim :]
     wholes = {p: None for layer in layers.values() for p in layer.experts.parameters()}
     shards = {
@@ -48,6 +54,7 @@ def shard_experts[Model: nn.Module](model: Model, mesh: DeviceMesh) -> Model:
         # The module stays the same object, with its hooks and its stated costs.
         layer.experts.__class__ = ShardedExperts
         vars(layer.experts)["home"] = Home(name, layer.router)
+    retire(wholes, ExitStack())
     ddp_hook()
     return model
 

@@ -23,10 +23,10 @@ from bidroute.pricing.market import Market, priced_market
 # How many batches fitting and tuning end by calibrating on.
 CALIBRATION_BATCHES = 24
 # How many prices to run at, besides the lowest and the highest.
-_SOUNDINGS = 8
+_READINGS = 8
 
 
-class _Sounding(NamedTuple):
+class _Reading(NamedTuple):
     """One run of the batches."""
 
     log_price: float
@@ -96,12 +96,12 @@ def find_dial(
                 undo.callback(auction.tiebreak.copy_, auction.tiebreak.clone())
                 auction.break_ties(free.tied)
             free = run(0)
-        aims = [None] * _SOUNDINGS if target is None else [None] * (_SOUNDINGS - 2) + [target] * 2
-        soundings = _sound(run, free, aims)
-        low, high = soundings[0].compute, soundings[-1].compute
+        aims = [None] * _READINGS if target is None else [None] * (_READINGS - 2) + [target] * 2
+        readings = _take_readings(run, free, aims)
+        low, high = readings[0].compute, readings[-1].compute
         shares = torch.linspace(0, 1, DIAL_POINTS, dtype=torch.float32, device="cpu") ** 2
         budgets = low + (high - low) * shares
-        log_prices = _join(soundings).log_price(budgets)
+        log_prices = _join(readings).log_price(budgets)
         stamp(model)
         undo.pop_all()
     for layer, auction in market.auctions.items():
@@ -114,7 +114,7 @@ def find_dial(
 def find_price(model: nn.Module, sample: Sequence[Any], forward: Forward, target: float) -> float:
     """The market's price for one budget, from fewer runs than a whole dial takes."""
     run = partial(_run, model, priced_market(model), sample, forward, None)
-    return math.exp(_join(_sound(run, run(0), [target] * 3)).log_price(target))
+    return math.exp(_join(_take_readings(run, run(0), [target] * 3)).log_price(target))
 
 
 def _run(
@@ -135,37 +135,35 @@ def _run(
     return demand
 
 
-def _sound(
+def _take_readings(
     run: Callable[[float], Demand], free: Demand, aims: Sequence[float | None]
-) -> list[_Sounding]:
-    """Soundings from dear to `free`: one for each budget of `aims`, or for None the least known."""
+) -> list[_Reading]:
+    """Readings from dear to `free`: one for each budget of `aims`, or for None the least known."""
 
-    def sounding(log_price: float, demand: Demand) -> _Sounding:
+    def reading(log_price: float, demand: Demand) -> _Reading:
         curve = Curve(*(each.cpu() for each in demand.curve()))
-        return _Sounding(log_price, demand.compute.item(), curve)
+        return _Reading(log_price, demand.compute.item(), curve)
 
-    soundings = [sounding(LOG_MAX_PRICE, run(MAX_PRICE)), sounding(-LOG_MAX_PRICE, free)]
+    readings = [reading(LOG_MAX_PRICE, run(MAX_PRICE)), reading(-LOG_MAX_PRICE, free)]
     for aim in aims:
-        log_price = (
-            _join(soundings).log_price(_widest_gap(soundings) if aim is None else aim).item()
-        )
-        soundings.append(sounding(log_price, run(math.exp(log_price))))
-        soundings.sort(key=lambda each: -each.log_price)
-    return soundings
+        log_price = _join(readings).log_price(_widest_gap(readings) if aim is None else aim).item()
+        readings.append(reading(log_price, run(math.exp(log_price))))
+        readings.sort(key=lambda each: -each.log_price)
+    return readings
 
 
-def _widest_gap(soundings: list[_Sounding]) -> float:
-    """The compute that is farthest from any sounding, on a scale that stretches both ends."""
-    low, *_, high = computes = sorted(each.compute for each in soundings)
+def _widest_gap(readings: list[_Reading]) -> float:
+    """The compute that is farthest from any reading, on a scale that stretches both ends."""
+    low, *_, high = computes = sorted(each.compute for each in readings)
     angles = [math.asin(((compute - low) / (high - low or 1)) ** 0.5) for compute in computes]
     below, above = max(pairwise(angles), key=lambda gap: gap[1] - gap[0])
     return low + (high - low) * math.sin((below + above) / 2) ** 2
 
 
-def _join(soundings: list[_Sounding]) -> Curve:
-    """A curve that is exact at each sounding, and between two takes the shape that they saw."""
+def _join(readings: list[_Reading]) -> Curve:
+    """A curve that is exact at each reading, and between two takes the shape that they saw."""
     log_prices, computes = [], []
-    for dear, cheap in pairwise(soundings):
+    for dear, cheap in pairwise(readings):
         edges = torch.cat([dear.curve.log_prices, cheap.curve.log_prices])
         edges = edges.clamp(cheap.log_price, dear.log_price).unique().flip(0)
         rises = [each.curve.compute(edges) for each in (dear, cheap)]
@@ -176,3 +174,9 @@ def _join(soundings: list[_Sounding]) -> Curve:
         log_prices.append(edges)
         computes.append(dear.compute + (cheap.compute - dear.compute) * shape)
     return Curve(torch.cat(log_prices), torch.cat(computes).cummax(0).values)
+
+
+@torch.no_grad()
+def floor_of(model: nn.Module, sample: Sequence[Any], forward: Forward) -> float:
+    """The compute that is left at the highest price."""
+    return _run(model, priced_market(model), sample, forward, None, MAX_PRICE).compute.item()

@@ -152,7 +152,7 @@ class LagrangianComputeController:
         self._check_attached()
         accounts = self._ledger.accounts
         if torch.is_grad_enabled():
-            self._claimed |= any(account.tab.passes for account in accounts)
+            self._claimed |= any(account.pending.passes for account in accounts)
             self._watch_for_step()
         return torch.stack([account.take(self._market.device) for account in accounts]).sum()
 
@@ -167,7 +167,7 @@ class LagrangianComputeController:
         if not demand.calls:
             ledger.warn(_NO_PASS)
         elif not self._claimed and any(
-            (a.balance_weight or a.z_weight) and a.tab.passes for a in accounts
+            (a.balance_weight or a.z_weight) and a.pending.passes for a in accounts
         ):
             ledger.warn(NO_PENALTY)
 

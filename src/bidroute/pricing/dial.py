@@ -18,10 +18,10 @@ from bidroute._utils.probes import modules_in
 from bidroute.core.auction import MAX_PRICE
 from bidroute.core.context import SamplePrices, at_prices
 from bidroute.core.layer import RoutedLayer, nested_layers, routed_layers
+from bidroute.experts.int8 import warn_of_float_experts
 from bidroute.moe.mixture import MixtureOfExperts
 from bidroute.pricing.fingerprint import outgrown
 from bidroute.pricing.market import check_reach, priced_market
-from bidroute.runtimes.int8 import warn_of_float_experts
 
 # `budget` looks at the weights again once this many times as long as it took has passed.
 _PATIENCE = 500

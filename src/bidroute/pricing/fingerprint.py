@@ -7,16 +7,17 @@ Quantising to 8 bits is rounding too, so quantised weights are read as the value
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from bidroute._utils import quantizers
-from bidroute._utils.tensors import sharded, take
+from bidroute._utils.tensors import gathered, sharded, take
 from bidroute.core.auction import FINGERPRINT_SIZE
 from bidroute.core.layer import routed_layers
+from bidroute.experts.base import Experts
 from bidroute.experts.int8 import as_stored, int8_of, weight_names
 from bidroute.moe.mixture import MixtureOfExperts
 
@@ -92,8 +93,15 @@ def _samples(model: nn.Module) -> Iterator[_Sample]:
     """Of the floating-point parameters, in the order that they had before any was quantised."""
     seen: set[Tensor] = _idle_adapters(model)
     tables: dict[torch.Size, list[Tensor]] = {}  # the entries of embeddings, by their shapes
+    sliced = {m for m in model.modules() if isinstance(m, Experts) and m.sources}
+    lent = {source for experts in sliced for source in experts.sources}
     for module in model.modules():
+        if module in sliced:
+            yield from _stacked_samples(module)
+            continue
         for name, weight in quantizers.parameters_of(module).items():
+            if module in lent and name in ("weight", "bias"):
+                continue
             if weight is None:
                 yield from _int8_sample(module, name)
             elif quantizers.made(weight):
@@ -107,6 +115,20 @@ def _samples(model: nn.Module) -> Iterator[_Sample]:
                 yield _Sample(entries := _entries(weight))
                 if isinstance(module, nn.Embedding):
                     tables.setdefault(weight.shape, []).append(entries)
+
+
+def _stacked_samples(experts: Any) -> Iterator[_Sample]:
+    """Of sliced experts, just as if they had stacks of their own. So the dial survives stacking."""
+    steps = [0.0]
+
+    def values(weight: Tensor) -> Tensor:
+        if quantizers.made(weight):
+            weight, step = quantizers.read(weight)
+            steps.append(step)
+        return gathered(weight)
+
+    for parts in experts.as_if_stacked(values):
+        yield _Sample(_entries(*parts), max(steps) if parts[0].ndim == 3 else 0)
 
 
 def _timings(model: nn.Module) -> Iterator[_Sample]:
@@ -136,10 +158,16 @@ def _idle_adapters(model: nn.Module) -> set[Tensor]:
     }
 
 
-def _entries(parameter: Tensor) -> Tensor:
-    whole = parameter.full_tensor() if sharded(parameter) else parameter  # type: ignore[attr-defined]
-    stride = whole.numel() // _ENTRIES | 1  # An odd one doesn't stay in one column.
-    entries = take(whole, torch.arange(0, whole.numel(), stride, device=whole.device)[:_ENTRIES])
+def _entries(*parts: Tensor) -> Tensor:
+    """Evenly spaced entries of a weight, or of `torch.cat(parts, 1)` without making it."""
+    total, device = len(parts) * parts[0].numel(), parts[0].device
+    stride = total // _ENTRIES | 1  # An odd one doesn't stay in one column.
+    places = torch.arange(0, total, stride, device=device)[:_ENTRIES]
+    run = max(parts[0].shape[1:].numel(), 1)
+    turn = places // run
+    own = turn // len(parts) * run + places % run
+    entries = torch.stack([take(gathered(part), own) for part in parts])
+    entries = entries.gather(0, turn[None] % len(parts))[0]
     return entries.to("cpu", torch.float32).nan_to_num(0, 0, 0)
 
 
@@ -160,7 +188,8 @@ def _rms(values: Tensor) -> float:
 
 
 def _parts(name: str) -> list[str]:
-    return name.split(".") if name else []
+    """Without the level that PEFT's wrapper around a linear layer adds."""
+    return [part for part in name.split(".") if part not in ("", "base_layer")]
 
 
 def _wrappers(model: nn.Module) -> int:

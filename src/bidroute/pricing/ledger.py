@@ -56,7 +56,7 @@ class _Term:
 
 
 @dataclass
-class _Tab:
+class _Passes:
     """One layer's terms between two calls of `penalty()`."""
 
     live: list[_Term] = field(default_factory=list)
@@ -94,7 +94,7 @@ class Ledger:
 
     def detach(self) -> None:
         for account in self.accounts:
-            account.tab = _Tab()
+            account.pending = _Passes()
             if account.layer.context.account is account:
                 account.layer.context.account = None
 
@@ -103,7 +103,7 @@ class Ledger:
         # A later layer's term holds the graph of the earlier layers.
         for account in reversed(self.accounts):
             while account.sweep():
-                if account.tab.passes > FORGOTTEN:
+                if account.pending.passes > FORGOTTEN:
                     self.warn(NO_PENALTY)
 
     def warn(self, message: str) -> None:
@@ -136,7 +136,7 @@ class Account:
         self.costs = layer.costs
         self.loads = torch.ones_like(self.costs)
         self.counts = torch.zeros_like(self.costs, dtype=torch.int64)
-        self.tab, self._taken = _Tab(), _Tab()
+        self.pending, self._taken = _Passes(), _Passes()
         layer.context.account = self
 
     def term(self, decision: Decision, logits: Tensor | None) -> Tensor:
@@ -155,56 +155,58 @@ class Account:
     def record(self, decision: Decision, term: Tensor, graphed: bool, relayed: bool) -> None:
         if not graphed and not in_checkpoint(grad_enabled=False):
             return
-        if self.tab.live:
+        if self.pending.live:
             self.ledger.sweep()
-        if self.tab.relayed:  # Backward has been through the earlier passes, with no penalty.
-            self.tab = _Tab(passes=self.tab.passes)
-            if self.tab.passes > FORGOTTEN:
+        if self.pending.relayed:  # Backward has been through the earlier passes, with no penalty.
+            self.pending = _Passes(passes=self.pending.passes)
+            if self.pending.passes > FORGOTTEN:
                 self.ledger.warn(NO_PENALTY)
-        tab, routing = self.tab, decision.routing
-        tab.passes += len(routing.won) > 0
-        tab.items = tab.items + (len(routing.won) if decision.real is None else decision.real.sum())
-        tab.needs_relay |= relayed and self._trains_router()
+        pending, routing = self.pending, decision.routing
+        pending.passes += len(routing.won) > 0
+        pending.items = pending.items + (
+            len(routing.won) if decision.real is None else decision.real.sum()
+        )
+        pending.needs_relay |= relayed and self._trains_router()
         if term.requires_grad and routing.weights.requires_grad:
-            tab.live.append(_watched(term, routing.weights))
+            pending.live.append(_watched(term, routing.weights))
         else:
-            tab.settled = tab.settled + term.detach()
+            pending.settled = pending.settled + term.detach()
         loads = self.ledger.demand.add(self.layer, decision)
         self.counts = self.counts.to(loads.device).add_(loads)
 
     def sweep(self) -> bool:
         """Settle the terms that have lapsed, and say whether there were any."""
-        tab = self.tab
-        before, tab.live = tab.live, []
+        pending = self.pending
+        before, pending.live = pending.live, []
         for term in before:
             if term.lapsed:
-                tab.settled = tab.settled + term.value.detach()
+                pending.settled = pending.settled + term.value.detach()
             else:
-                tab.live.append(term)
-        return len(before) > len(tab.live)
+                pending.live.append(term)
+        return len(before) > len(pending.live)
 
     def take(self, device: torch.device) -> Tensor:
-        """Return the mean term of an item. Unless that is only to look at it, start a new tab."""
-        tab = self.tab
+        """Return the mean term of an item. Unless that is only to look at it, start afresh."""
+        pending = self.pending
         # Terms without a graph get their gradient through this leaf.
         leaf = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True)
-        total = sum((term.value for term in tab.live), tab.settled)
+        total = sum((term.value for term in pending.live), pending.settled)
         total = leaf + (total.to(device) if isinstance(total, Tensor) else total)
         if total.requires_grad:
-            total.register_hook(partial(_note_gradient, tab))
-            tab.live, self._taken, self.tab = [], tab, _Tab()
-        items = tab.items
+            total.register_hook(partial(_note_gradient, pending))
+            pending.live, self._taken, self.pending = [], pending, _Passes()
+        items = pending.items
         return total / (items.to(device).clamp(min=1) if isinstance(items, Tensor) else items or 1)
 
     def relay(self) -> Tensor | None:
-        tab = self.tab if self.tab.passes else self._taken
-        tab.relayed = True
-        return tab.gradient
+        pending = self.pending if self.pending.passes else self._taken
+        pending.relayed = True
+        return pending.gradient
 
     def check_relayed(self) -> None:
         """Raise if the last penalty had a backward pass that never came to the layer."""
-        tab, self._taken = self._taken, _Tab()
-        if tab.needs_relay and tab.gradient is not None and not tab.relayed:
+        pending, self._taken = self._taken, _Passes()
+        if pending.needs_relay and pending.gradient is not None and not pending.relayed:
             raise RuntimeError(_UNREACHABLE)
 
     def close(self, counts: Tensor, bias_lr: float) -> None:
@@ -217,7 +219,7 @@ class Account:
         ran = counts.sum() > 0
         self.loads.copy_((counts / counts.mean()).where(ran, self.loads))
         self.counts.zero_()
-        self.tab = _Tab()
+        self.pending = _Passes()
         if self.layer.balanced and bias is None:
             # A dear expert with its share of the FLOPs isn't starving, however few its items.
             spent = counts * self.costs
@@ -248,7 +250,7 @@ def _watched(value: Tensor, weights: Tensor) -> _Term:
     return term
 
 
-def _note_gradient(tab: _Tab, gradient: Tensor) -> None:
-    if tab.needs_relay and tab.relayed and tab.gradient is None:
+def _note_gradient(pending: _Passes, gradient: Tensor) -> None:
+    if pending.needs_relay and pending.relayed and pending.gradient is None:
         raise RuntimeError(_UNREACHABLE)
-    tab.gradient = gradient
+    pending.gradient = gradient

@@ -56,14 +56,19 @@ class Market:
         """Use another price than the stored one, in this thread or task alone."""
         return at_prices({layer.context: price * rate for layer, rate in self.rates.items()})
 
-    def check_budget(self, name: str, compute: object) -> float:
-        """Return `compute` if some price gives it, for layers that all see the same items."""
-        budget = checks.number(name, compute, 0, 1)
+    @property
+    def reach(self) -> tuple[float, float]:
+        """The least and the most compute at any price, for layers that all see the same items."""
         outer = [layer for layer in self.layers.values() if layer not in self.nested]
         total = sum(sum(layer.usual_costs) for layer in outer) or 1.0
         low, high = (sum(ends) for ends in zip(*(layer.reach for layer in outer), strict=True))
-        check_reach(name, budget, low / total, high / total, len(self.rates) == len(self.layers))
-        if not self.rates and high - low > 1e-6 * total:
+        return low / total, high / total
+
+    def check_budget(self, name: str, compute: object) -> float:
+        """Return `compute` if it is within `reach`."""
+        budget, (low, high) = checks.number(name, compute, 0, 1), self.reach
+        check_reach(name, budget, low, high, len(self.rates) == len(self.layers))
+        if not self.rates and high - low > 1e-6:
             raise ValueError(
                 f"{name}={budget:g} needs a price to steer, and no layer has one. Use "
                 "BiddingRouter, or leave the target out to only balance the load."

@@ -5,14 +5,12 @@ from bidroute.core.selection import overruled
 from bidroute.routers.base import PricedRouter, Router
 from bidroute.routers.bidding import BiddingRouter
 from bidroute.routers.dense import DenseRouter
-from bidroute.routers.gate import GateRouter
 from bidroute.routers.topk import TopKRouter
 
 __all__ = [
     "Auction",
     "BiddingRouter",
     "DenseRouter",
-    "GateRouter",
     "PricedRouter",
     "Router",
     "Routing",

@@ -65,6 +65,9 @@ class Router(FullPrecisionBuffers, Rebuildable):
         """Whether a controller should even out the experts' loads."""
         return self.winners[0] < self.num_experts
 
+    def after_step(self) -> None:
+        """A controller that evens out the loads calls this after each step."""
+
     def check(self, x: Tensor) -> None:
         """Raise unless `x` holds features for this router."""
         if x.shape[-1:] != (self.dim,):

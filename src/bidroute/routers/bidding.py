@@ -98,6 +98,10 @@ class BiddingRouter(PricedRouter):
         hidden = F.gelu(linear(self.features(x), self.hidden_weight, self.hidden_bias))
         return linear(hidden, self.weight, self.bias).clamp(max=_MAX_LOG_BID)
 
+    def offers(self, bids: Tensor) -> Tensor:
+        """Softmax bids as they count in the auction, for a subclass that favours some."""
+        return bids
+
     def forward(self, x: Tensor) -> Routing:
         if self.bids == "value":
             bids = self.log_values(x.detach()).exp()
@@ -105,14 +109,15 @@ class BiddingRouter(PricedRouter):
             # A NaN among the features must show in the output, even if the experts never see it.
             return Routing(bids, won, bids.where(bids.isnan(), self.scale) * won)
         bids = self.logits(x).softmax(-1)
-        won = self.auction(bids)
+        offers = self.offers(bids)
+        won = self.auction(offers)
         weights = bids * won
         if self.norm == 1:
-            return Routing(bids, won, sum_to_one(weights) * self.scale)
+            return Routing(offers, won, sum_to_one(weights) * self.scale)
         # Unit length keeps the output's size whatever the number of winners, which the dial needs.
         # The mean bid is part of that length, or a lone winner would teach the router nothing.
         squares = (weights * weights).sum(-1, True) + self.num_experts**-2
-        return Routing(bids, won, weights * (self.scale * squares.rsqrt()))
+        return Routing(offers, won, weights * (self.scale * squares.rsqrt()))
 
     @property
     def options(self) -> dict[str, Any]:

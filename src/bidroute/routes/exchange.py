@@ -1,6 +1,7 @@
-"""Puts tokens and experts under one price.
+"""Puts any set of routes under one price.
 
-Each kind of bid was fitted on a scale of its own, so the rate between the two is found by trial.
+Each route's bids were fitted on a scale of its own, so there is a rate of exchange between them.
+It is kept in the auctions' `boost`, a log-factor on their bids.
 """
 
 import math
@@ -14,67 +15,46 @@ from bidroute._utils.progress import progress
 from bidroute.pricing.calibration import find_price
 from bidroute.pricing.market import Market
 from bidroute.routes.losses import distances
-from bidroute.routes.route import Task
-from bidroute.routes.tokens.layer import TokenAuction
+from bidroute.routes.route import Layers
+from bidroute.routes.task import Task
 
-# Logs of factors on the tokens' bids. At the ends, one kind gives all that it can before the other.
-_TOKENS_ALONE, _EXPERTS_ALONE = -25.0, 25.0
-_MIXES = (-3.0, -1.5, 0.0, 1.5, 3.0)
-# Experts take more time for their FLOPs, so they must bring the distance below this share.
+# Logs of factors on a route's bids. At the ends it gives all that it can before the others, or after.
+_FIRST, _LAST = -25.0, 25.0
+_RATES = _LAST, 3.0, 1.5, 0.0, -1.5, -3.0, _FIRST
+# Another route takes more time for its FLOPs, so it must bring the distance below this share.
 _WORTHWHILE = 0.97
 
 
-def expert_budget(target: float) -> float:
-    """The budget at which MLPs alone would meet `target`: they are about two thirds of a block."""
-    return max(1 - 1.5 * (1 - target), 0.2)
+def equate(model: nn.Module, leader: Layers, layers: Layers) -> None:
+    """Make the stored prices of two routes one. A route at price 0 never loses."""
+    market = Market(model)
+    firsts = (next(iter(each.values())) for each in (leader, layers))
+    theirs, ours = (layer.auction.price.item() / market.rates[layer] for layer in firsts)
+    _boost(layers, math.log(theirs / ours) if theirs * ours else _FIRST if ours else _LAST)
 
 
 @torch.no_grad()
-def mix(task: Task, layers: list[TokenAuction], sample: list[Any], token_price: float) -> bool:
-    """Set the rate that keeps the output closest, and say whether the experts help at all.
-
-    The experts' stored price is that of their own budget, and `token_price` is a token auction's
-    at the target.
-    """
+def find_rate(task: Task, layers: Layers, sample: list[Any]) -> bool:
+    """Move the rate of `layers` to where the output stays closest. Returns whether they help."""
     model, market = task.model, Market(task.model)
-    with market.at(0):
-        expected = [task.run(batch) for batch in sample]
-    parity = _parity(market, layers, token_price) or 0
-    levels = [layer.log_level.clone() for layer in layers]
-
-    def set_rate(log_rate: float) -> None:
-        for layer, level in zip(layers, levels, strict=True):
-            layer.log_level.copy_(level + log_rate)
+    expected = [task.expected(batch) for batch in sample]
 
     def distance(log_rate: float) -> float:
-        set_rate(parity + log_rate)
+        _boost(layers, log_rate)
         with market.at(find_price(model, sample, task.forward, task.target)):
             apart = [
                 distances(task.loss, model, partial(task.run, batch), each)
                 for batch, each in zip(sample, expected, strict=True)
             ]
+        _boost(layers, -log_rate)
         return torch.cat(apart).mean().item()
 
-    rates = _TOKENS_ALONE, *_MIXES, _EXPERTS_ALONE
-    found = {
-        rate: distance(rate) for rate in progress(rates, len(rates), "mixing tokens and experts")
-    }
+    found = {rate: distance(rate) for rate in progress(_RATES, len(_RATES), "mixing routes")}
     best = min(found, key=found.__getitem__)
-    helps = found[best] < _WORTHWHILE * found[_TOKENS_ALONE]
-    set_rate(parity + best if helps else 0)
-    return helps
+    _boost(layers, best)
+    return found[best] < _WORTHWHILE * found[_LAST]
 
 
-@torch.no_grad()
-def equate(model: nn.Module, layers: list[TokenAuction], token_price: float) -> None:
-    """Make `token_price` and the experts' stored price one. A kind at price 0 never loses."""
-    parity = _parity(Market(model), layers, token_price)
-    alone = _TOKENS_ALONE if token_price else _EXPERTS_ALONE
-    for layer in layers:
-        layer.log_level.add_(alone if parity is None else parity)
-
-
-def _parity(market: Market, layers: list[TokenAuction], token_price: float) -> float | None:
-    experts = next(layer for layer in market.auctions if not isinstance(layer, TokenAuction))
-    price = market.auctions[experts].price.item() / market.rates[experts]
-    return math.log(price * market.rates[layers[0]] / token_price) if price * token_price else None
+def _boost(layers: Layers, log_factor: float) -> None:
+    for layer in layers.values():
+        layer.auction.boost.add_(log_factor)

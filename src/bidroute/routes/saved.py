@@ -1,24 +1,22 @@
-"""Builds routed layers again from the records in a `state_dict`."""
+"""Puts saved layers back into a stock model, and takes them out of a copy."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from importlib import import_module
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from bidroute._utils.options import find
-from bidroute.checkpoint import records
-from bidroute.core.layer import RoutedLayer
-from bidroute.core.masks import bind
-from bidroute.experts import FeedForwardExperts
-from bidroute.experts.dropout import DropoutExperts
-from bidroute.moe.mixture import MixtureOfExperts
+from bidroute._torch import children_of
+from bidroute._utils.probes import copy_sharing
+from bidroute.checkpoint import migration, records
+from bidroute.checkpoint.placeholders import placeholders_in
+from bidroute.checkpoint.recorded import Recorded, upgraded
+from bidroute.checkpoint.records import Records, State, absolute, baked_in
+from bidroute.core.layer import RoutedLayer, routed_layers
+from bidroute.core.masks import bind, unbind_mask
 from bidroute.pricing.fingerprint import outgrown, stamp
 from bidroute.routers import Auction
-from bidroute.routes.mlp.sites import Site, matrix
-from bidroute.routes.mlp.stacked import ConvertedLayer, absolute, install, replace, unfuse
+from bidroute.routes.registry import saved_kind
+from bidroute.routes.route import AddedLayer, fuse, host_of, unfuse
 
 
 def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
@@ -36,25 +34,32 @@ def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
         True
     """
     with ExitStack() as undo:
-        rebuild(model, state_dict, undo)
-        load(model, state_dict)
+        load(model, rebuild(model, state_dict, undo))
         undo.pop_all()
     return model
 
 
 def load(model: nn.Module, state_dict: Mapping[str, Tensor]) -> None:
     """Load all of `state_dict` into a `model` that has its routed layers, or else none of it."""
-    model.load_state_dict(fitted(model, state_dict))
+    own, state = model.state_dict(keep_vars=True), fitted(model, state_dict)
+    load_part(model, {key: t for key, t in state.items() if t is not own.get(key)})
     # Format 1 noted no fingerprint, so its dial counts as found for the weights beside it.
     if dial_holds(model) and not any(each.fingerprint.any() for each in auctions(model).values()):
         stamp(model)
 
 
-def fitted(model: nn.Module, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def load_part(model: nn.Module, state: State) -> None:
+    """Load these entries, which hold all of the routing, and keep the model's other weights."""
+    model.load_state_dict(state, strict=False)
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, AddedLayer):
+            layer.after_restore(model, name)
+
+
+def fitted(model: nn.Module, state_dict: State) -> dict[str, Tensor]:
     """`state_dict` in today's format. Raises unless it has just the entries of `model`."""
-    state = records.upgraded(model, state_dict)
-    ours = {name: list(t.shape) for name, t in model.state_dict().items()}
-    saved = {name: list(t.shape) for name, t in state.items()}
+    state = upgraded(model, state_dict)
+    ours, saved = _shapes(model.state_dict()), _shapes(state)
     if odd := sorted(n for n in ours.keys() | saved.keys() if ours.get(n) != saved.get(n)):
         shown = (f"{n} ({ours.get(n)} in the model, {saved.get(n)} saved)" for n in odd[:3])
         raise ValueError(
@@ -65,46 +70,66 @@ def fitted(model: nn.Module, state_dict: Mapping[str, Tensor]) -> dict[str, Tens
     return state
 
 
-def rebuild(model: nn.Module, state_dict: Mapping[str, Tensor], undo: ExitStack) -> None:
-    """Install the layers that `state_dict` has records of and `model` lacks, not yet loaded."""
-    found = records.read_all(state_dict)
+def _shapes(state: State) -> dict[str, list[int]]:
+    """Of the entries that are loaded. A record can have any size."""
+    real = state.keys() - placeholders_in(state) - baked_in(state)
+    return {key: [] if key.endswith(records.KEY) else list(state[key].shape) for key in real}
+
+
+def rebuild(model: nn.Module, state_dict: State, undo: ExitStack) -> dict[str, Tensor]:
+    """Install the layers that `state_dict` has records of and `model` lacks, not yet loaded.
+
+    Returns the `state_dict`, with today's kinds of layer.
+    """
+    state = migration.current(state_dict, model)
+    found = records.read_all(state)
     if not found:
         raise ValueError("This state_dict has no routed layers. Load it with load_state_dict.")
     unfuse(model, undo)
-    if any(record.get("kind") == "PricedGate" for record in found.values()):
-        import_module("bidroute.hf")  # That kind is the extra's, which loads only when needed.
-    added = {name: r for name, r in found.items() if r.get("kind") in records.Added.kinds}
-    for name in sorted(found.keys() - added):  # A converted layer comes before the mixture in it.
-        record, old = found[name], _submodule(model, name)
-        if isinstance(old, ConvertedLayer | MixtureOfExperts):
-            continue
-        if "ups" in record:
-            install_converted(model, name, found, undo)
-        else:
-            like = next(old.parameters(), next(model.parameters()))
-            replace(model, name, _mixture(name, record, like), undo)
-    for name, record in added.items():
-        parent, _, child = name.rpartition(".")
-        if not isinstance(getattr(_submodule(model, parent), child, None), records.Added):
-            records.Added.kinds[record["kind"]].install(model, name, record, undo)
-    _bind_masks(model, found, undo)
-
-
-def install_converted(
-    model: nn.Module, name: str, found: Mapping[str, dict[str, Any]], undo: ExitStack
-) -> ConvertedLayer:
-    """Install the converted layer that the records `found` have at `name`, not yet loaded."""
-    site = Site(tuple(absolute(up, name) for up in found[name]["ups"]), name, "")
-    *_, down = weights = [matrix(_submodule(model, each)) for each in (*site.ups, name)]
-    if down is None or any(weight is None for weight in weights):
-        raise ValueError(
-            f"The converted layer {name!r} stands for plain linear layers, and this model has "
-            "others there. Restore it before you quantise the model or add adapters."
+    for name, record in sorted(found.items(), key=_outer_first):
+        kind, parent = saved_kind(record), name.rpartition(".")[0]
+        origin = (
+            parent if issubclass(kind, AddedLayer) or not {"router", "needs"} & {*record} else name
         )
-    mixture = _mixture(name, found[f"{name}.mixture"], down)
-    layer = ConvertedLayer(mixture, down.new_zeros(len(down)), site)
-    install(model, site, layer, undo)
-    return layer
+        needs = (absolute(each, origin) for each in record.get("needs", ()))
+        _check_modules(model, name, [origin, *needs])
+        if not isinstance(_module(model, name), Recorded):
+            kind.install(model, name, found, undo)
+    _bind_masks(model, found, undo)
+    return state
+
+
+def stock_model(model: nn.Module) -> nn.Module:
+    """A copy of a converted `model` with no routing, in eval mode. It shares the weights.
+
+    Save that for a loader which takes no unknown entries. A model whose experts have weights of
+    their own, as after `upcycle` or `quantize_experts`, has no stock form, and raises.
+
+    Examples:
+        >>> from bidroute import convert
+        >>> model = nn.Sequential(nn.Linear(16, 192), nn.GELU(), nn.Linear(192, 16))
+        >>> model = convert(model, [torch.randn(512, 16)], target_compute=0.5, steps=10)
+        >>> list(stock_model(model).state_dict())
+        ['0.weight', '0.bias', '2.weight', '2.bias']
+    """
+    routed_layers(model)
+    if not has_stock_form(model):
+        raise ValueError(
+            f"This {type(model).__name__} has experts with weights of their own, so it has no "
+            "stock form. Keep a copy from before upcycle, stack_experts or quantize_experts."
+        )
+    stock = unbind_mask(copy_sharing(model))
+    for name, layer in reversed(routed_layers(stock).items()):
+        assert isinstance(layer, AddedLayer)
+        layer.detach(stock, name)
+        delattr(host_of(stock, name), name.rpartition(".")[2])
+    fuse(stock)
+    return stock
+
+
+def has_stock_form(model: nn.Module) -> bool:
+    """Whether all that bidroute has done to `model` is to add layers."""
+    return all(isinstance(m, AddedLayer) for m in model.modules() if isinstance(m, Recorded))
 
 
 def auctions(model: nn.Module) -> dict[str, Auction]:
@@ -128,7 +153,7 @@ def dial_holds(model: nn.Module) -> bool:
     )
 
 
-def _bind_masks(model: nn.Module, found: dict[str, dict[str, Any]], undo: ExitStack) -> None:
+def _bind_masks(model: nn.Module, found: Records, undo: ExitStack) -> None:
     for name, record in found.items():
         argument, depth, *settings = record.get("mask") or (None, 0)  # Format 1 has no settings.
         parts = name.split(".") if name else []
@@ -138,31 +163,20 @@ def _bind_masks(model: nn.Module, found: dict[str, dict[str, Any]], undo: ExitSt
             bind(scope, argument, [".".join(parts[cut:])], undo, *settings)
 
 
-def _submodule(model: nn.Module, name: str) -> nn.Module:
-    try:
-        return model.get_submodule(name)
-    except AttributeError as error:
-        raise ValueError(
-            f"The state_dict has a routed layer at {name!r}, and this {type(model).__name__} has "
-            "no such module. Build the model as the original was built."
-        ) from error
+def _outer_first(entry: tuple[str, object]) -> int:
+    return entry[0].count(".")
 
 
-def _mixture(name: str, record: dict[str, Any], like: Tensor) -> MixtureOfExperts:
-    kinds = {part: find(record[part]["kind"]) for part in ("experts", "router")}
-    if record["custom"] or None in kinds.values():
+def _module(model: nn.Module, name: str) -> nn.Module | None:
+    module: nn.Module | None = model
+    for part in filter(None, name.split(".")):
+        module = None if module is None else children_of(module).get(part)
+    return module
+
+
+def _check_modules(model: nn.Module, layer: str, names: list[str]) -> None:
+    if any(_module(model, name) is None for name in names):
         raise ValueError(
-            f"The layer {name!r} has modules of your own in it, which cannot be built from a "
-            "record. Put such a layer into the model first (for from_pretrained, in prepare=). Or, "
-            "for a subclass of Experts or Router, give it `options` and import it."
+            f"The state_dict has a routed layer at {layer!r}, and this {type(model).__name__} has "
+            "no such place. Build the model as the original was built."
         )
-
-    def build(part: str) -> Any:
-        options = {key: value for key, value in record[part].items() if key != "kind"}
-        kind: Any = kinds[part]
-        if kind in (FeedForwardExperts, DropoutExperts):  # Drawing their weights can take minutes.
-            return kind(**options, device="meta", dtype=like.dtype).to_empty(device=like.device)
-        return kind(**options, device=like.device, dtype=like.dtype)
-
-    with torch.random.fork_rng([]):
-        return MixtureOfExperts(build("experts"), build("router"), costs=record.get("costs"))

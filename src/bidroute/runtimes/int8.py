@@ -1,44 +1,33 @@
-"""Puts int8 weights in the place of the experts' own, and says where a quantiser has not."""
+"""Puts int8 weights in the place of stacked experts' own."""
 
-import warnings
-from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
-from importlib import import_module
-from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import nn
 
-from bidroute._utils import quantizers
-from bidroute._utils.probes import modules_in
-from bidroute._utils.threads import PerThread
-from bidroute.checkpoint.records import Added
-from bidroute.experts import FeedForwardExperts
+from bidroute._utils.wrappers import assign
+from bidroute.checkpoint.placeholders import reserve
+from bidroute.checkpoint.recorded import Recorded
+from bidroute.checkpoint.records import Records
 from bidroute.experts.int8 import (
     NAME,
     Int8Stacks,
     float_weights,
+    in_float,
     int8_of,
     on_the_interface,
     weight_names,
 )
-
-_warned: WeakSet[nn.Module] = WeakSet()
-_running: PerThread[object] = PerThread()
+from bidroute.routes.mlp.stacked import stack_all
 
 
-class Int8Weights(Added, Int8Stacks):
-    """The child `int8` of experts that `quantize_experts` has quantised.
-
-    Unlike other added modules it replaces stock weights, so its model has no stock form.
-    """
+class Int8Weights(Recorded, Int8Stacks):
+    """The child `int8` of experts that `quantize_experts` has quantised."""
 
     @classmethod
-    def install(cls, model: nn.Module, name: str, record: dict[str, Any], undo: ExitStack) -> None:
+    def install(cls, model: nn.Module, name: str, found: Records, undo: ExitStack) -> None:
         experts = model.get_submodule(name.rpartition(".")[0])
-        prepare(model, experts, undo)
+        _prepare(model, experts, undo)
         cls.like(experts).replace_floats(experts, undo)
 
     @classmethod
@@ -46,28 +35,20 @@ class Int8Weights(Added, Int8Stacks):
         """Room for the weights of `experts`."""
         int8, (up, down) = cls(), float_weights(experts)
         int8.make_room(up, down)
-        int8.move_record(up.device)
+        int8._move_record(up.device)
         return int8.train(experts.training)
 
     def replace_floats(self, experts: nn.Module, undo: ExitStack) -> None:
         """Become the weights of `experts`. Closing `undo` gives them their own back."""
         for name in weight_names(experts):
-            undo.callback(setattr, experts, name, getattr(experts, name))
-            setattr(experts, name, None)
+            assign(experts, name, None, undo)
+        if on_the_interface(experts):
+            reserve(experts, name, 3, undo)
         experts.add_module(NAME, self)
         undo.callback(delattr, experts, NAME)
 
-    def record(self) -> dict[str, Any]:
-        return {}
 
-
-def in_float(module: nn.Module) -> bool:
-    """Whether `module` is stacked MLP experts, ours or transformers', that aren't int8 yet."""
-    stacked = isinstance(module, FeedForwardExperts) or on_the_interface(module)
-    return stacked and int8_of(module) is None
-
-
-def prepare(model: nn.Module, experts: nn.Module, undo: ExitStack) -> None:
+def _prepare(model: nn.Module, experts: nn.Module, undo: ExitStack) -> None:
     """Get the `experts` of `model` ready to run on int8 weights, or raise if they can't."""
     for name in weight_names(experts):
         weight = dict(experts.named_parameters(recurse=False)).get(name)
@@ -78,34 +59,9 @@ def prepare(model: nn.Module, experts: nn.Module, undo: ExitStack) -> None:
                 "whole, without a device_map, and bake any mask in."
             )
     if on_the_interface(experts):
-        import_module("bidroute.routes.gates.interface").require_kernels(model, experts, undo)
+        from bidroute.routes.gates.interface import require_kernels  # It needs transformers.
 
-
-def warn_of_float_experts(model: nn.Module) -> None:
-    """Warn, once, if other layers of `model` are quantised and experts that could be are not."""
-    modules = modules_in(model)
-    left = {
-        module
-        for module in filter(in_float, modules)
-        if not on_the_interface(module) or vars(module).get("bidroute_activation")
-    }
-    if any(module not in _warned for module in left) and any(map(quantizers.changed, modules)):
-        _warned.update(left)
-        warnings.warn(
-            f"This {type(model).__name__} has quantised layers, but its stacked experts are still "
-            "in float, since quantisers only see nn.Linear. Call bidroute.quantize_experts(model) "
-            "too. If you call it first, this warning goes away.",
-            stacklevel=3,
-        )
-
-
-def after_quantizer(quantize: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Run another library's `quantize`, and warn of the experts that it has passed by."""
-    result = _running.during(quantize, partial(quantize, *args, **kwargs))
-    if not _running.values:  # torchao's calls itself for each child.
-        model = args[0] if args else kwargs["model"]
-        warn_of_float_experts(result if isinstance(result, nn.Module) else model)
-    return result
+        require_kernels(model, experts, undo)
 
 
 def quantize_experts[Model: nn.Module](model: Model) -> Model:
@@ -124,15 +80,16 @@ def quantize_experts[Model: nn.Module](model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    found = {name or type(m).__name__: m for name, m in model.named_modules() if in_float(m)}
-    if not found and all(int8_of(module) is None for module in model.modules()):
-        raise ValueError(
-            f"{type(model).__name__} has no stacked experts. For nn.Linear layers, as in a "
-            "token-routed model or a list of experts, use torchao's quantize_."
-        )
     with ExitStack() as undo:
+        stack_all(model, undo)
+        found = {name or type(m).__name__: m for name, m in model.named_modules() if in_float(m)}
+        if not found and all(int8_of(module) is None for module in model.modules()):
+            raise ValueError(
+                f"{type(model).__name__} has no stacked experts. For nn.Linear layers, as in a "
+                "token-routed model or a list of experts, use torchao's quantize_."
+            )
         for name, experts in found.items():
-            prepare(model, experts, undo)
+            _prepare(model, experts, undo)
             _check(name, experts)
         undo.pop_all()
     for experts in found.values():  # With nothing to undo, each layer's floats go at once.

@@ -1,4 +1,4 @@
-"""What a routed model loses and gains against the stock one."""
+"""The search for a setting: quality, time and the report, under `speed_up` and `compare`."""
 
 from bidroute.search.report import Comparison, Row
 

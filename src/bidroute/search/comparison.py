@@ -14,9 +14,11 @@ from bidroute.judging import Comparison
 from bidroute.pricing import budget, set_compute
 from bidroute.pricing.dial import dial_of
 from bidroute.pricing.market import priced_market
-from bidroute.routes.mlp.undoing import stock_copy
-from bidroute.routes.tokens.layer import TokenAuction
-from bidroute.search.bench import RUNTIMES, Bench, Trial, resolved
+from bidroute.routes.registry import route_of
+from bidroute.routes.saved import has_stock_form, stock_model
+from bidroute.runtimes import RUNTIMES
+from bidroute.runtimes.runtime import Calls
+from bidroute.search.bench import Bench, Trial, resolved
 from bidroute.search.judge import Metric
 from bidroute.search.measures import KINDS
 
@@ -72,15 +74,16 @@ def compare(
         for auction in market.auctions.values():
             undo.callback(auction.price.copy_, auction.price.clone())
         set_compute(model, high)  # A metric may run this model, whichever it is given.
-        stock = stock_copy(model) if stock is None else stock
-        if stock is None:
+        if stock is None and has_stock_form(model):
+            stock = stock_model(model)
+        elif stock is None:
             prices = {each.price: each.price.clone() for each in market.auctions.values()}
             stock = copy_sharing(model, prices)
         undo.enter_context(evaluating(stock.modules()))
         if metric is None:
             trial = trial._replace(kind=resolved(kind, stock, forward(stock, sample[0])))
         bench = Bench(stock, sample, trial)
-        at = bench.entered(model)
+        at = bench.loaded(model)
         for compute in budgets:
             entrant = at(compute)
             row = bench.measure(route_of(model), model, float(compute), entrant)
@@ -99,20 +102,8 @@ def checked_trial(
 ) -> Trial:
     """These arguments, if they go together."""
     checks.choice("kind", kind, KINDS)
-    if checks.choice("runtime", runtime, RUNTIMES) != "torch":
-        if serve is not None:
-            raise ValueError(
-                f"runtime={runtime!r} times one exported pass, so it cannot time serve= or "
-                'generation. Use runtime="torch".'
-            )
-        import bidroute.onnx  # noqa: F401  (It says which extra is missing.)
+    RUNTIMES[checks.choice("runtime", runtime, RUNTIMES)].check(Calls(forward, serve or forward))
     for name, function in {"forward": forward, "serve": serve, "metric": metric}.items():
         if function is not None and not callable(function):
             raise TypeError(f"{name} must be a function, got {type(function).__name__}")
     return Trial(forward, serve or forward, kind, metric, runtime, mask)
-
-
-def route_of(model: nn.Module) -> str:
-    """What bids in `model`."""
-    tokens = {isinstance(layer, TokenAuction) for layer in priced_market(model).auctions}
-    return "both" if len(tokens) == 2 else "tokens" if True in tokens else "experts"

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from bidroute._utils.batches import Forward
 from bidroute._utils.progress import progress
+from bidroute.runtimes.runtime import Run
 from bidroute.search.answers import Unjudgeable, answers, with_padding
 from bidroute.search.measures import OF_ODDS, OF_TOKENS, OF_VECTORS, Odds, labels
 
-Run = Callable[[Any], Any]  # from a batch to an output
 Metric = Callable[[Any], float]
 
 # A rare, large loss may be missing from a sample. So many more answers count as lost.

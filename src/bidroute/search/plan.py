@@ -13,7 +13,7 @@ from bidroute._utils.clock import devices_of, now
 from bidroute._utils.rejections import Rejection, call_theirs
 from bidroute._utils.tensors import mismatch
 from bidroute.routes.losses import main_tensor
-from bidroute.routes.mlp.route import WHOLE_MODEL
+from bidroute.routes.task import WHOLE_MODEL
 from bidroute.search.measures import OF_TOKENS
 
 # The held-out batches are run for every row of the table. They are at most this share of all, take

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bidroute._utils.clock import Devices, devices_of, now, seconds
-from bidroute.search.judge import Run
+from bidroute.runtimes.runtime import Run
 
 # The modules with which a part of a model starts, and the one with which it ends.
 Span = tuple[Sequence[str], str]

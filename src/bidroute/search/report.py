@@ -13,7 +13,7 @@ class Row(NamedTuple):
     """One setting of a model.
 
     Attributes:
-        route: `"stock"`, or what bids: `"tokens"`, `"experts"` or `"both"`.
+        route: `"stock"`, or what bids, such as `"tokens"`, `"both"` or `"tokens+gates"`.
         compute: The budget, or None for the stock model.
         loss: The share of the stock model's quality that is lost.
         allowance: How much more may be lost than this sample shows.

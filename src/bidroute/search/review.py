@@ -10,22 +10,22 @@ from bidroute._utils.clock import devices_of
 from bidroute._utils.probes import copy_sharing, evaluating
 from bidroute._utils.progress import say, silence
 from bidroute._utils.rejections import Rejection
-from bidroute.routes.route import Task
+from bidroute.routes.task import Task
 from bidroute.search.bench import resolved
 from bidroute.search.judge import Judge
 from bidroute.search.races import race
 
 
-def reviewer(task: Task, held: list[Any], mask: str | None) -> Callable[[], None]:
+def reviewer(task: Task, held: list[Any]) -> Callable[[], None]:
     """Note the stock model's answers now. Calling the result says what has changed since."""
     if not held:
         return partial(say, "There are too few batches to hold some out, and judge the result.")
     model, forward = task.model, task.forward
     with Rejection() as rejection, torch.no_grad(), silence():
-        stock = copy_sharing(model)
+        stock = copy_sharing(model) if task.teacher is None else task.teacher
         kind = resolved("auto", stock, forward(stock, held[0]))
         kind = "classes" if (kind, task.loss) == ("scores", "kl") else kind
-        judge = Judge(stock, forward, held, kind, mask)
+        judge = Judge(stock, forward, held, kind, task.mask)
     if rejection:  # A model that cannot be copied or judged still converts.
         return partial(say, f"The result could not be judged: {rejection.error}")
 

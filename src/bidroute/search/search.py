@@ -1,7 +1,8 @@
-"""Fits and measures each route for `speed_up`."""
+"""The search of `speed_up`: fits each route, measures each setting, and keeps the best."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import copy
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,36 +12,35 @@ from torch import Tensor, nn
 from bidroute._utils.batches import Batches, Forward
 from bidroute._utils.probes import copy_sharing
 from bidroute._utils.progress import say
-from bidroute.conversion import ROUTES, route_experts
+from bidroute.core.auction import Auction
 from bidroute.judging import Row
 from bidroute.pricing import set_compute
-from bidroute.pricing.calibration import find_dial
+from bidroute.pricing.calibration import find_dial, find_price, floor_of
 from bidroute.pricing.dial import dial_of
+from bidroute.pricing.market import Market, priced_market
 from bidroute.routes.exchange import equate
-from bidroute.routes.mlp.route import NothingToConvert
-from bidroute.routes.mlp.stacked import unfuse
-from bidroute.routes.route import Task
-from bidroute.routes.saved import load, rebuild
-from bidroute.routes.tokens.layer import TokenAuction
-from bidroute.routes.tokens.route import add_auctions, fit_auctions, floor_of
+from bidroute.routes.registry import name_of
+from bidroute.routes.route import Layers, NothingToConvert, Route
+from bidroute.routes.task import Task
+from bidroute.runtimes import RUNTIMES
 from bidroute.search.answers import answers, with_padding
 from bidroute.search.bench import Bench, Trial, resolved
 from bidroute.search.budgets import search
 from bidroute.search.measures import OF_ODDS
 from bidroute.search.plan import Clock, Workload
-from bidroute.search.screen import screen
+from bidroute.search.races import savings
 
 _WORTHWHILE = 1.1
 # What would be a good outcome, at which a route must save time to be tried at all.
 _HOPEFUL = 0.3
 # The share of the time left that a fit may take, so that there is enough to judge it and go on.
 _FIT_TIME = 0.33
-_SHORT = 64  # items in a sample
+_SCREENING_SECONDS = 1.0
 # A metric that gains this much from less compute is one where lower is better.
 _IMPLAUSIBLE_GAIN = 0.1
 
 
-class Attempt:
+class Search:
     """One call of `speed_up`. Each route is undone once it is measured, and the best put back."""
 
     def __init__(
@@ -50,11 +50,13 @@ class Attempt:
         trial: Trial,
         max_loss: float,
         clock: Clock,
-        routes: Sequence[str],
+        settings: Sequence[tuple[Route, ...]],
     ) -> None:
-        self.model, self.max_loss, self.clock, self.routes = model, max_loss, clock, routes
+        self.model, self.max_loss, self.clock = model, max_loss, clock
+        self.settings = {name_of(routes): routes for routes in settings}
         self.reasons: dict[str, str] = {}  # why a route has no rows
-        self.states: dict[str, dict[str, Tensor]] = {}
+        self.layers: dict[Route, Layers] = {}  # fitted, and taken out again
+        self.prices: dict[str, dict[Auction, Any]] = {}  # each setting's states of its auctions
         stock, sample = copy_sharing(model), data.sample(3)
         with torch.no_grad():
             self.workload = Workload.of(stock, trial.forward, sample)
@@ -70,83 +72,98 @@ class Attempt:
         self.bench.trial = self.trial
 
     def run(self) -> None:
-        """Try the routes, the quickest to fit first."""
-        routes, stock = self.routes, self.bench.table.rows[0]
+        """Try each route alone, and then the sets of them."""
+        stock = self.bench.table.rows[0]
         if self.bench.resolution > self.max_loss or stock.loss + stock.allowance > self.max_loss:
             return
-        auctions: list[TokenAuction] = []
-        if {"tokens", "both"} & {*routes}:
-            with ExitStack() as undo, self.trying("tokens"):
-                auctions = self.tokens(undo)
-        if "experts" in routes or ("both" in routes and self.best("tokens")):
-            with ExitStack() as undo, self.trying("experts"):
-                self.experts(undo)
-                if "both" in routes:
-                    self.both(auctions, undo)
+        settings = self.settings.values()
+        for route in dict.fromkeys(route for routes in settings for route in routes):
+            # A later route of a set has no use there unless the first is good.
+            leaders = [routes[0] for routes in settings if route in routes]
+            if route in leaders or any(self.best(leader.name) for leader in leaders):
+                try:
+                    self.alone(route)
+                except NothingToConvert as error:
+                    self.reasons[route.name] = error.brief
+        for name, routes in self.settings.items():
+            if routes[1:]:
+                self.together(name, routes)
 
-    def tokens(self, undo: ExitStack) -> list[TokenAuction]:
-        task, steps, names = self.prepare("tokens", 0.5, undo)
-        stacks = add_auctions(task, names, self.trial.mask, undo)
-        auctions = [layer for stack in stacks.values() for layer in stack]
-        floor = floor_of(task)
-        task = task._replace(target=max(task.target, floor + 0.3 * (1 - floor)))
-        # Each batch of the sample is run a dozen times, which a short fit cannot afford.
-        sample, _ = fit_auctions(task, auctions, steps, most=max(steps // 6, 2))
-        find_dial(self.model, sample, task.forward)
-        self.sweep("tokens", task.target)
-        if best := self.best("tokens"):
-            set_compute(self.model, _budget(best))
-        return auctions
+    def alone(self, route: Route) -> None:
+        """Fit one route where it can save time, and measure it."""
+        items = self.workload.items / self.workload.samples
+        task = self.task(route.first_budget(self.trial.kind, items))
+        layers = route.find(task)
+        if RUNTIMES[self.trial.runtime].exact:
+            layers = self.screen(route, task, layers)
+        self.say(f"Fitting {route.name}")
+        with ExitStack() as undo:
+            route.install(self.model, layers, undo)
+            task = self.task(task.target)
+            # Each batch of the sample is run a dozen times, which a short fit cannot afford.
+            sample = route.sample(task)
+            sample = Batches(sample, len(sample)).sample(max(task.steps // 6, 2))
+            floor = floor_of(self.model, sample[:4], task.forward)
+            top = Market(self.model).reach[1]
+            lowest = floor + 0.3 * (top - floor)
+            task = task._replace(target=max(task.target * top, lowest))
+            route.fit(task, layers)
+            find_dial(self.model, sample, task.forward, target=task.target)
+            self.layers[route] = layers
+            self.sweep(route.name, task.target)
 
-    def experts(self, undo: ExitStack) -> None:
-        # A choice among classes for a short text survives far more than anything else.
-        short = self.workload.items < _SHORT * self.workload.samples
-        target = 0.3 if short and self.trial.kind == "classes" else 0.65
-        task, steps, names = self.prepare("experts", target, undo)
-        route_experts(task, names, undo, steps=steps, mask=self.trial.mask)
-        self.sweep("experts", task.target)
-
-    def both(self, auctions: list[TokenAuction], undo: ExitStack) -> None:
-        """Each alone has a price at which it loses `max_loss`. Those two prices become one."""
-        tokens, experts = self.best("tokens"), self.best("experts")
-        if tokens is None or experts is None or min(tokens.speed_up, experts.speed_up) < 1.05:
-            self.reasons["both"] = "it needs each route to gain by itself"
+    def together(self, name: str, routes: Sequence[Route]) -> None:
+        """Each alone has a price at which it loses `max_loss`. Those prices become one."""
+        rows = [row for route in routes if (row := self.best(route.name)) and row.speed_up >= 1.05]
+        if len(rows) < len(routes):
+            self.reasons[name] = "it needs each route to gain by itself"
             return
-        self.say("Putting tokens and experts under one price")
-        token_budget, expert_budget = _budget(tokens), _budget(experts)
-        set_compute(self.model, expert_budget)
-        for auction in auctions:
-            auction.attach(undo)
-        equate(self.model, auctions, auctions[0].auction.price.item())
-        task = self.task(0.5)[0]
-        find_dial(self.model, task.batches.sample(16), task.forward)
-        # MLPs are about two thirds of a block. Together, each route can have half of the loss.
-        self.sweep("both", token_budget * (2 + expert_budget) / 3)
+        self.say(f"Putting {' and '.join(route.name for route in routes)} under one price")
+        start = _budget(rows[0])
+        for route, row in zip(routes, rows, strict=True):
+            with ExitStack() as undo:
+                route.install(self.model, self.layers[route], undo)
+                self._reprice(route.name)
+                set_compute(self.model, _budget(row))
+        with ExitStack() as undo:
+            for route in routes:
+                route.install(self.model, self.layers[route], undo)
+            for route, row in zip(routes[1:], rows[1:], strict=True):
+                equate(self.model, self.layers[routes[0]], self.layers[route])
+                # Together, each route can have only about half of the loss.
+                start *= 1 - route.share * (1 - _budget(row)) / 2
+            task = self.task(start)
+            find_dial(self.model, task.batches.sample(16), task.forward)
+            self.sweep(name, start)
 
-    def prepare(
-        self, route: str, target: float, undo: ExitStack
-    ) -> tuple[Task, int, list[str] | None]:
-        """The task and steps of a route's fit, and the layers in which it can save time."""
-        names = None
-        if self.trial.runtime == "torch":
-            self.say(f"Timing what {route} could save")
-            bench, hopeful = self.bench, self.task(_HOPEFUL)[0]
-            saved = screen(
-                route, hopeful, bench.stock, self.trial.serve, bench.batches, self.trial.mask
+    def screen(self, route: Route, task: Task, layers: Layers) -> Layers:
+        """The layers that can save time at the user's batch shape.
+
+        Unfitted bids choose badly, but take as long as fitted ones.
+        """
+        self.say(f"Timing what {route.name} could save")
+        model, bench, parts = self.model, self.bench, route.parts(layers)
+        with ExitStack() as undo, torch.no_grad():
+            route.install(model, layers, undo)
+            market = Market(model)
+            hope = _HOPEFUL * market.reach[1]
+            spans = {name: part[:2] for name, part in parts.items()}
+            with market.at(find_price(model, task.batches.sample(2), task.forward, hope)):
+                models = bench.stock, model
+                saved = savings(models, self.trial.serve, bench.batches, spans, _SCREENING_SECONDS)
+        useful = [name for name, share in saved.items() if share > 0]
+        most = 1 / max(1 - sum(saved[name] for name in useful), 0.01)
+        if most < _WORTHWHILE:
+            raise NothingToConvert(
+                f"even at compute {hope:.2g} the model would be only {most:.2f}× as fast"
             )
-            names = [name for name, share in saved.items() if share > 0]
-            most = 1 / max(1 - sum(saved[name] for name in names), 0.01)
-            if most < _WORTHWHILE:
-                raise NothingToConvert(
-                    f"even at compute {_HOPEFUL} the model would be only {most:.2f}× as fast"
-                )
-            if dense := [name for name in saved if name not in names]:
-                say(f"These gain no time, and stay dense: {', '.join(dense)}")
-        self.say(f"Fitting {route}")
-        unfuse(self.model, undo)
-        return *self.task(target), None if names is None or "" in names else names
+        if dense := [name for name in saved if name not in useful]:
+            say(f"These gain no time, and stay dense: {', '.join(dense)}")
+        kept = {layer for name in useful for layer in parts[name].layers}
+        return {name: layer for name, layer in layers.items() if name in kept}
 
-    def task(self, target: float) -> tuple[Task, int]:
+    def task(self, target: float) -> Task:
+        """A fit that suits the time that is left."""
         batches, steps = self.workload.fitting(self.data, _FIT_TIME * self.clock.left)
         kind, forward = self.trial.kind, self.trial.forward
         loss = "auto" if kind == "auto" else "kl" if kind in OF_ODDS else "mse"
@@ -154,15 +171,14 @@ class Attempt:
             forward = partial(_spans, forward, self.trial.mask)
         elif kind == "labels":  # They may be classes, or each a choice of its own.
             loss = "auto"
-        return Task(self.model, batches, forward, loss, target), steps
+        return Task(self.model, batches, forward, loss, target, steps, self.trial.mask)
 
     @torch.no_grad()
     def sweep(self, route: str, start: float) -> None:
         """Measure the model as it is now at a few budgets, and note how to get it back."""
-        # Only the small tensors, such as prices, change later.
-        state = self.model.state_dict()
-        self.states[route] = {k: t.clone() if t.numel() < 2048 else t for k, t in state.items()}
-        at, (low, _, high) = self.bench.entered(self.model), dial_of(self.model)
+        found = priced_market(self.model).auctions.values()
+        self.prices[route] = {each: copy.deepcopy(each.state_dict()) for each in found}
+        at, (low, _, high) = self.bench.loaded(self.model), dial_of(self.model)
 
         def measure(compute: float) -> Row:
             self.clock.check()
@@ -175,15 +191,16 @@ class Attempt:
                 )
             return row
 
-        # A route that "both" may build on only has to gain at all.
-        leader = None if "both" in self.routes and route != "both" else self.best()
+        # A route that others may join only has to gain at all.
+        joined = {each.name for routes in self.settings.values() if routes[1:] for each in routes}
+        leader = None if route in joined else self.best()
         search(measure, start, (low, high), self.max_loss, leader.speed_up if leader else 1.1)
         if best := self.best(route):
             self.bench.time(best, at(best.compute))
 
     def best(self, *routes: str) -> Row | None:
         """The fastest row that is good enough, of these routes or of all."""
-        rows = [row for row in self.bench.table.rows[1:] if row.route in (routes or ROUTES)]
+        rows = [row for row in self.bench.table.rows[1:] if not routes or row.route in routes]
         good = [row for row in rows if row.loss + row.allowance <= self.max_loss]
         # Within a route the lowest budget is the fastest, whatever a short timing says.
         lowest = {row.route: row for row in sorted(good, key=_budget, reverse=True)}
@@ -191,7 +208,7 @@ class Attempt:
 
     def conclude(self) -> nn.Module:
         """Put the best setting in place, if it is worth it, and say what came of the attempt."""
-        table, best = self.bench.table, self.best(*self.routes)
+        table, best = self.bench.table, self.best(*self.settings)
         lines = [f"Left out {route}: {reason}" for route, reason in self.reasons.items()]
         if self.clock.left < 0:
             lines.append("The time ran out. A higher time_limit would try more.")
@@ -206,8 +223,9 @@ class Attempt:
                 lines.append(f"The model is unchanged: {self._obstacle(best)}.")
             else:
                 table.choice = best
-                rebuild(self.model, self.states[best.route], undo)
-                load(self.model, self.states[best.route])
+                for route in self.settings[best.route]:
+                    route.install(self.model, self.layers[route], undo)
+                self._reprice(best.route)
                 set_compute(self.model, _budget(best))
                 lines.append(
                     f"The model is {best.speed_up:.2f}× as fast, with {best.route} at compute "
@@ -216,6 +234,10 @@ class Attempt:
             say("\n".join([*([repr(table)] if len(table.rows) > 1 else []), *lines]), insist=True)
             undo.pop_all()
         return self.model
+
+    def _reprice(self, setting: str) -> None:
+        for auction, state in self.prices[setting].items():
+            auction.load_state_dict(state)
 
     def _obstacle(self, best: Row | None) -> str:
         stock, *rows = self.bench.table.rows
@@ -228,14 +250,6 @@ class Attempt:
         if rows:
             return "every setting that saves time loses more than max_loss"
         return "the time ran out first" if self.clock.left < 0 else "no route can save it time"
-
-    @contextmanager
-    def trying(self, route: str) -> Iterator[None]:
-        """Note why a route doesn't suit the model, if it doesn't."""
-        try:
-            yield
-        except NothingToConvert as error:
-            self.reasons[route] = error.brief
 
     def say(self, message: str) -> None:
         say(f"[{self.clock}] {message}")

@@ -9,12 +9,12 @@ from torch import nn
 from bidroute._utils import checks
 from bidroute._utils.batches import Batches, Forward, call
 from bidroute._utils.probes import check_trainable, evaluating
-from bidroute.conversion import ROUTES
 from bidroute.core.layer import RoutedLayer
+from bidroute.routes.registry import Names, routes_named
 from bidroute.search.comparison import checked_trial
 from bidroute.search.judge import Metric
 from bidroute.search.plan import Clock, OutOfTime
-from bidroute.search.search import Attempt
+from bidroute.search.search import Search
 
 TIME_LIMIT = 840.0
 _MOST_BATCHES = 400
@@ -28,7 +28,7 @@ def speed_up(
     metric: Metric | None = None,
     kind: str = "auto",
     time_limit: float = TIME_LIMIT,
-    routes: Sequence[str] = ROUTES,
+    routes: Sequence[Names] = ("tokens", "experts", "both"),
     forward: Forward = call,
     serve: Forward | None = None,
     runtime: str = "torch",
@@ -52,7 +52,7 @@ def speed_up(
             `"text"` or `"generated"`. `"auto"` knows transformers' outputs, and takes any other
             for scores.
         time_limit: Seconds. Fitting shrinks to suit them, and then the best setting so far stands.
-        routes: Which of `"tokens"`, `"experts"` and `"both"` to try.
+        routes: What to try. Each is a route, or a set of them, as `convert` takes it.
         forward: `forward(model, batch)` runs any other kind of batch, or picks what must be kept.
         serve: `serve(model, batch)` is the call to time, if it is another, such as `generate`.
         runtime: `"onnx"` and `"onnx-int8"` judge and time the model as `bidroute.onnx` exports it.
@@ -63,8 +63,8 @@ def speed_up(
         >>> import torch
         >>> model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
         >>> model = speed_up(model, torch.randn(6, 200, 16).unbind(), kind="classes")
-        >>> type(model[0]).__name__  # It is too small to gain anything.
-        'Linear'
+        >>> list(model.state_dict())  # It is too small to gain anything.
+        ['0.weight', '0.bias', '2.weight', '2.bias']
     """
     clock = Clock(checks.number("time_limit", time_limit))
     trial = checked_trial(forward, serve, kind, metric, runtime, mask)
@@ -74,13 +74,15 @@ def speed_up(
         raise ValueError("speed_up needs at least 2 batches, one to fit on and one to judge on.")
 
     with evaluating(model.modules()):
-        attempt = Attempt(model, data, trial, max_loss, clock, routes)
+        search = Search(
+            model, data, trial, max_loss, clock, [routes_named(each) for each in routes]
+        )
         with suppress(OutOfTime):
-            attempt.run()
-    return attempt.conclude()
+            search.run()
+    return search.conclude()
 
 
-def check_request(model: nn.Module, max_loss: float, routes: Sequence[str]) -> None:
+def check_request(model: nn.Module, max_loss: float, routes: Sequence[Names]) -> None:
     """Raise unless `speed_up` can start on these."""
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -98,4 +100,4 @@ def check_request(model: nn.Module, max_loss: float, routes: Sequence[str]) -> N
     if isinstance(routes, str) or not routes:
         raise TypeError(f'routes must be a list, such as ["tokens"], got {routes!r}')
     for route in routes:
-        checks.choice("routes", route, ROUTES)
+        routes_named(route, "routes")

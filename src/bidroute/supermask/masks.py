@@ -10,11 +10,27 @@ from torch.nn.utils import parametrize
 
 from bidroute._torch import Module, tree_leaves
 from bidroute._utils.probes import evaluating
-from bidroute.checkpoint import patches, records
+from bidroute.checkpoint.recorded import upgraded
 from bidroute.supermask.weights import Weight, all_weights, named_weights
 
 
-class Mask(Module):
+class _Baked(Module):
+    """A mask that also saves its weight's value in eval mode, under the stock name.
+
+    A stock loader then gives the model as it computes. A masked model ignores that entry.
+    """
+
+    def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
+        original = state[f"{prefix.removesuffix('0.')}original"]
+        with torch.no_grad(), evaluating([self]):
+            state[self._derived(prefix)[0]] = self.forward(original.detach())
+
+    def _derived(self, prefix: str) -> list[str]:
+        layer, _, attribute = prefix.rpartition("parametrizations.")
+        return [layer + attribute.removesuffix(".0.")]
+
+
+class Mask(_Baked):
     """Shows the kept weights. The others show a frozen value, which no optimizer can reach."""
 
     kept: Tensor
@@ -36,7 +52,7 @@ class Mask(Module):
             state.setdefault(f"{prefix}scale", self.scale)  # Format 1 left it out.
 
 
-class LearnedMask(nn.Module):
+class LearnedMask(_Baked):
     """A mask with one trained score a weight. Kept weights grow to make up for the others."""
 
     def __init__(self, weight: Tensor, stochastic: bool, start: float = 0.0) -> None:
@@ -76,15 +92,6 @@ def bake(model: nn.Module) -> nn.Module:
     return model
 
 
-def baked_weight(weight: Weight, state: Mapping[str, Tensor]) -> Tensor:
-    """What a masked `weight` is in eval mode, given its entries under its `prefix`."""
-    masked = weight.parametrizations
-    assert masked is not None
-    with torch.no_grad(), evaluating(masked.modules()):
-        value: Tensor = torch.func.functional_call(masked, dict(state), ())
-    return value
-
-
 def fixed_masks(model: nn.Module) -> dict[Weight, Mask]:
     found = {weight: mask_of(weight) for weight in all_weights(model)}
     return {w: m.fixed() if isinstance(m, LearnedMask) else m for w, m in found.items() if m}
@@ -100,7 +107,6 @@ def mask_of(weight: Weight) -> Mask | LearnedMask | None:
 def put_mask(weight: Weight, mask: Mask | LearnedMask) -> None:
     """Mask `weight`, in place of any mask that it has."""
     unmask(weight)
-    patches.apply(type(mask))
     _, layer, attribute = weight
     _own_class(layer)
     parametrize.register_parametrization(layer, attribute, mask.train(layer.training), unsafe=True)
@@ -140,7 +146,7 @@ def plain_state(model: nn.Module) -> dict[str, Tensor]:
 
 def check_fit(model: nn.Module, state: Mapping[str, Tensor], source: str) -> None:
     """Raise unless `state` would load into `model` without its masks."""
-    states = plain_state(model), records.upgraded(model, state)
+    states = plain_state(model), upgraded(model, state)
     ours, theirs = ({key: t.shape for key, t in s.items()} for s in states)
     if odd := sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key)):
         raise ValueError(f"{source} is for another model: they differ in {', '.join(odd[:3])}")
@@ -154,7 +160,9 @@ def load_unmasked(model: nn.Module, state: Mapping[str, Tensor]) -> None:
 
 
 def initial_weight(initial: Mapping[str, Tensor], key: str, like: Tensor) -> Tensor:
-    if key not in initial or initial[key].shape != like.shape:
+    layer, dot, attribute = key.rpartition(".")
+    masked = f"{layer}{dot}parametrizations.{attribute}.original" in initial
+    if masked or key not in initial or initial[key].shape != like.shape:
         raise ValueError(
             f"initial must have {key!r} of shape {list(like.shape)}. Take it before training and "
             "masking, as copy.deepcopy(model.state_dict())."

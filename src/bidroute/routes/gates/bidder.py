@@ -6,7 +6,7 @@ from torch import Tensor
 from bidroute._utils.tensors import FullPrecisionBuffers
 
 # Keeps the log of a share of the weight between -4.6 and 0.
-_LEAST_SHARE = 0.01
+LEAST_SHARE = 0.01
 
 
 class ChoiceBidder(FullPrecisionBuffers):
@@ -15,6 +15,7 @@ class ChoiceBidder(FullPrecisionBuffers):
     Until it is fitted, rank decides, so a price buys the same k for all tokens, or one of two.
 
     Attributes:
+        least_share: What is added to a share before its log is taken.
         by_token: [dim], for the token at unit scale.
         by_expert: [experts].
         by_rank: [k], from the choice of most weight down.
@@ -28,8 +29,11 @@ class ChoiceBidder(FullPrecisionBuffers):
     by_weight: Tensor
     by_first: Tensor
 
-    def __init__(self, dim: int, num_experts: int, k: int) -> None:
+    def __init__(
+        self, dim: int, num_experts: int, k: int, least_share: float = LEAST_SHARE
+    ) -> None:
         super().__init__()
+        self.least_share = least_share
         shapes = {"token": [dim], "expert": [num_experts], "rank": [k], "weight": [2], "first": []}
         for name, shape in shapes.items():
             self.register_buffer(f"by_{name}", torch.empty(shape, dtype=torch.float32))
@@ -44,13 +48,12 @@ class ChoiceBidder(FullPrecisionBuffers):
         self.by_weight[0] = 0.15
         self.by_token[0] = 0.1 / len(self.by_token) ** 0.5
 
-    @staticmethod
-    def features(x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def features(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The tokens at unit scale [N, dim], and the logs of shares [N, k] and totals [N, 1]."""
         sizes = weights.detach().float().abs()
         total = sizes.sum(-1, True) + 1e-20
         tokens = torch.rms_norm(x.detach().float(), x.shape[-1:])
-        return tokens, (sizes / total + _LEAST_SHARE).log(), total.log()
+        return tokens, (sizes / total + self.least_share).log(), total.log()
 
     def forward(self, x: Tensor, index: Tensor, weights: Tensor, first: Tensor) -> Tensor:
         """Bids [N, k] for choices in order of weight. `first` [N, 1] marks first tokens."""

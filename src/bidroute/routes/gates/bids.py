@@ -63,11 +63,23 @@ def fit_gates(
     if len(gates) < len(layers):
         raise ValueError("fit_gates is for a model from swap_experts. For others, use fit_bids.")
     check_trainable(model)
-    market = Market(model)
-    target = market.check_budget("target_compute", target_compute)
+    target = Market(model).check_budget("target_compute", target_compute)
     sample = Batches(batches, checks.whole("max_batches", max_batches, 2)).sample(max_batches)
+    fit(model, gates, sample, forward, target)
+    return model
+
+
+def fit(
+    model: nn.Module,
+    gates: dict[str, PricedGate],
+    sample: list[Any],
+    forward: Forward,
+    target: float,
+) -> None:
+    """`fit_gates`, once its arguments are checked."""
     if len(sample) < 2:
-        raise ValueError("fit_gates needs a batch to fit on and one to check on. Pass two or more.")
+        raise ValueError("Gates need a batch to fit on and one to check on. Pass two or more.")
+    market = Market(model)
     held, rest = sample[::4], [batch for number, batch in enumerate(sample) if number % 4]
 
     def loss_at(price: float) -> float:
@@ -111,7 +123,6 @@ def fit_gates(
             find_dial(model, sample, forward, target=target)
             set_compute(model, target)
         undo.pop_all()
-    return model
 
 
 class _Regression:

@@ -17,8 +17,7 @@ from bidroute import kernels
 from bidroute._utils.probes import modules_in
 from bidroute._utils.tensors import linear_dtype
 from bidroute._utils.wrappers import wrap_forward
-from bidroute.experts.int8 import float_weights, int8_of, weight_names
-from bidroute.experts.int8 import on_the_interface as on_the_interface
+from bidroute.experts.int8 import float_weights, int8_of, on_the_interface, weight_names
 from bidroute.kernels.activations import activation_between
 
 IMPLEMENTATION = "bidroute"

@@ -3,36 +3,38 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from bidroute._utils.probes import device_of
 from bidroute._utils.reruns import PerCall
 from bidroute._utils.tensors import constant
 from bidroute._utils.threads import PerThread
-from bidroute._utils.wrappers import wrap_forward
-from bidroute.checkpoint.records import Added
+from bidroute._utils.wrappers import unwrap_forward, wrap_forward
+from bidroute.checkpoint.records import Records
 from bidroute.core import padding
 from bidroute.core.auction import Terms
 from bidroute.core.context import Decision
-from bidroute.core.layer import Bill, RoutedLayer, Spending
+from bidroute.core.layer import Bill, Spending
 from bidroute.experts.int8 import on_the_interface
 from bidroute.routers import Auction, Routing
 from bidroute.routes.gates import replay
-from bidroute.routes.gates.bidder import ChoiceBidder
+from bidroute.routes.gates.bidder import LEAST_SHARE, ChoiceBidder
 from bidroute.routes.gates.interface import parameters_of, run_winners, use_kernels
+from bidroute.routes.route import AddedLayer, host_of
 
 
-class PricedGate(RoutedLayer, Added):
+class PricedGate(AddedLayer):
     """Lets the k experts that a model's own router chose for a token bid to run.
 
     At price 0 they all do, with their own weights, and the best bidder always does. Padding counts
     in no statistic, but runs like any token: a model may read it, or put a loss on it.
 
-    It is a child of the experts. The model's code doesn't call it, so `install` wraps the `forward`
+    It is a child of the experts. The model's code doesn't call it, so `attach` wraps the `forward`
     of the experts, and of the decoder layer, which alone knows the tokens' shape and positions. For
     `replay`, it also wraps the block that holds the router.
 
@@ -42,6 +44,7 @@ class PricedGate(RoutedLayer, Added):
         k: How many of them its router chooses for a token.
         cost: The FLOPs of one expert for one token.
         normalizes: Whether the router scales the chosen weights to a fixed sum.
+        least_share: As in `ChoiceBidder`.
 
     Attributes:
         power: Winners' weights grow by the factor that would make up for the losers', to this
@@ -51,11 +54,13 @@ class PricedGate(RoutedLayer, Added):
     power: Tensor
     settings = ("num_experts", "k")
 
-    def __init__(self, dim: int, num_experts: int, k: int, cost: int, normalizes: bool) -> None:
+    def __init__(
+        self, dim: int, num_experts: int, k: int, cost: int, normalizes: bool, least_share: float
+    ) -> None:
         super().__init__(num_experts)
         self.dim, self.k, self.cost, self.normalizes = dim, k, cost, normalizes
         self.register_buffer("power", torch.empty((), dtype=torch.float32))
-        self.bidder = ChoiceBidder(dim, num_experts, k)
+        self.bidder = ChoiceBidder(dim, num_experts, k, least_share)
         self.choices = Auction(k, min_experts=1)
         self._first_tokens = PerCall()  # [batch, length], from the decoder layer
         self._recorded: PerThread[Tensor] = PerThread()  # [tokens, k], from the block
@@ -67,29 +72,39 @@ class PricedGate(RoutedLayer, Added):
         self.bidder.reset_parameters()
 
     @classmethod
-    def install(cls, model: nn.Module, name: str, record: dict[str, Any], undo: ExitStack) -> None:
-        path, _, child = name.rpartition(".")
-        experts = model.get_submodule(path)
+    def from_saved(cls, model: nn.Module, name: str, record: dict[str, Any]) -> Self:
+        experts = host_of(model, name)
         if not on_the_interface(experts) or getattr(experts, "_is_expert_parallel", False):
             raise ValueError(
-                f"{path} ({type(experts).__name__}) is spread over ranks, or isn't on "
-                "transformers' experts interface. Load it without expert parallelism or MXFP4."
+                f"{name.rpartition('.')[0]} ({type(experts).__name__}) is spread over ranks, or "
+                "isn't on transformers' experts interface. Load it without expert parallelism or "
+                "MXFP4."
             )
-        parts = path.split(".")
-        around = [model.get_submodule(".".join(parts[:end])) for end in reversed(range(len(parts)))]
         parameters = parameters_of(experts)
         count, _, dim = parameters.up.shape
-        block, k, normalizes = _router_settings(around)
-        gate = cls(dim, count, k, parameters.flops, normalizes).train(experts.training)
-        # Offloaded weights are on the meta device, and accelerate knows where they will run.
-        device = getattr(getattr(experts, "_hf_hook", None), "execution_device", None)
-        experts.add_module(child, gate.to(parameters.up.device if device is None else device))
-        undo.callback(delattr, experts, child)
-        wrap_forward(experts, partial(gate._around_experts, experts), undo)
-        wrap_forward(block, gate._around_block, undo)
-        if layer := next((m for m in around if isinstance(m, GradientCheckpointingLayer)), None):
-            wrap_forward(layer, gate._around_layer, undo)
-        use_kernels(model, experts.config, undo)
+        _, k, normalizes = _router_settings(_around(model, name))
+        least_share = record.get("least_share", LEAST_SHARE)
+        return cls(dim, count, k, parameters.flops, normalizes, least_share).to(device_of(experts))
+
+    def attach(self, model: nn.Module, name: str) -> None:
+        experts, around = host_of(model, name), _around(model, name)
+        layers = [each for each in around if isinstance(each, GradientCheckpointingLayer)]
+        self._wrappers: list[tuple[nn.Module, Callable[..., Any]]] = [
+            (experts, partial(self._around_experts, experts)),
+            (_router_settings(around)[0], self._around_block),
+            *((layer, self._around_layer) for layer in layers[:1]),
+        ]
+        for module, wrapper in self._wrappers:
+            wrap_forward(module, wrapper, ExitStack())
+
+    def detach(self, model: nn.Module, name: str) -> None:
+        for module, wrapper in self._wrappers:
+            unwrap_forward(module, wrapper)
+
+    @classmethod
+    def install(cls, model: nn.Module, name: str, found: Records, undo: ExitStack) -> None:
+        super().install(model, name, found, undo)
+        use_kernels(model, host_of(model, name).config, undo)
 
     @property
     def auction(self) -> Auction:
@@ -138,7 +153,10 @@ class PricedGate(RoutedLayer, Added):
 
     def record(self) -> dict[str, Any]:
         mask = None if self.context.bound_mask is None else self.context.bound_mask[1:]
-        return {name: getattr(self, name) for name in self.settings} | {"mask": mask}
+        return {name: getattr(self, name) for name in self.settings} | {
+            "mask": mask,
+            "least_share": self.bidder.least_share,
+        }
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)}" for name in self.settings)
@@ -222,6 +240,12 @@ class PricedGate(RoutedLayer, Added):
     ) -> Tensor:
         index, weights, won = self(hidden_states, top_k_index, top_k_weights)
         return run_winners(experts, forward, hidden_states, index, weights, won)
+
+
+def _around(model: nn.Module, name: str) -> list[nn.Module]:
+    """The modules around the experts of the gate of this name, the innermost first."""
+    parts = name.split(".")[:-1]
+    return [model.get_submodule(".".join(parts[:end])) for end in reversed(range(len(parts)))]
 
 
 def _router_settings(around: list[nn.Module]) -> tuple[nn.Module, int, bool]:

@@ -1,15 +1,51 @@
-"""Our kernels and our dial for transformers' own mixture-of-experts models."""
+"""The steps of the route "gates"."""
 
 import warnings
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from torch import nn
 
 from bidroute.core.masks import attach_mask
-from bidroute.experts.int8 import on_the_interface
-from bidroute.routes.gates.interface import refusal
+from bidroute.experts.int8 import on_the_interface, warn_of_float_experts
+from bidroute.pricing.market import Market
+from bidroute.routes.gates.bids import fit
+from bidroute.routes.gates.interface import refusal, use_kernels
 from bidroute.routes.gates.layer import PricedGate
-from bidroute.runtimes.int8 import warn_of_float_experts
+from bidroute.routes.registry import register
+from bidroute.routes.route import Layers, NothingToConvert, Route, host_of
+from bidroute.routes.task import Task, is_within
+
+
+@register
+class GateRoute(Route):
+    """Lets the experts that a published MoE model's routers have chosen bid to run."""
+
+    name, layer = "gates", PricedGate
+
+    def find(self, task: Task) -> Layers:
+        return _gates(task.model, task.names)
+
+    def install(self, model: nn.Module, layers: Layers, undo: ExitStack) -> None:
+        super().install(model, layers, undo)
+        hosts = [host_of(model, name) for name in layers]
+        for experts in hosts:
+            use_kernels(model, experts.config, undo)
+        attach_mask(model, "attention_mask", undo, guess=True)
+        for kind, lacking in sorted({(type(m).__name__, refusal(m) or "") for m in hosts}):
+            if lacking:
+                warnings.warn(
+                    f"bidroute has no kernel for {kind}, which has {lacking}. The model stays on "
+                    "transformers' kernels, and the dial works with those.",
+                    stacklevel=3,
+                )
+
+    def fit(self, task: Task, layers: Layers) -> None:
+        target = Market(task.model).check_budget("target_compute", task.target)
+        fit(task.model, layers, self.sample(task), task.forward, target)
+
+    def tune(self, task: Task, layers: Layers) -> None:
+        raise ValueError('The route "gates" tunes no weights. Leave tune_steps out.')
 
 
 def swap_experts(model: nn.Module) -> nn.Module:
@@ -22,25 +58,24 @@ def swap_experts(model: nn.Module) -> nn.Module:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    found = {name: module for name, module in model.named_modules() if on_the_interface(module)}
-    if not found:
-        raise ValueError(
-            f"{type(model).__name__} has no experts on transformers' experts interface. For a "
-            "dense model, use bidroute.convert. For one in MXFP4, load it dequantised."
-        )
-    if any(isinstance(module, PricedGate) for module in model.modules()):
-        raise ValueError(f"This {type(model).__name__} has its dial already. Call calibrate next.")
     with ExitStack() as undo:
-        for name in found:
-            PricedGate.install(model, f"{name}.priced_gate", {}, undo)
-        attach_mask(model, "attention_mask", undo, guess=True)
-        for kind, lacking in sorted({(type(m).__name__, refusal(m) or "") for m in found.values()}):
-            if lacking:
-                warnings.warn(
-                    f"bidroute has no kernel for {kind}, which has {lacking}. The model stays on "
-                    "transformers' kernels, and the dial works with those.",
-                    stacklevel=2,
-                )
+        GateRoute().install(model, _gates(model, None), undo)
         undo.pop_all()
     warn_of_float_experts(model)
     return model
+
+
+def _gates(model: nn.Module, within: Sequence[str] | None) -> Layers:
+    if any(isinstance(module, PricedGate) for module in model.modules()):
+        raise ValueError(f"This {type(model).__name__} has its dial already. Call calibrate next.")
+    names = [
+        f"{name}.priced_gate"
+        for name, module in model.named_modules()
+        if on_the_interface(module) and is_within(name, within)
+    ]
+    if not names:
+        raise NothingToConvert(
+            f"{type(model).__name__} has no experts on transformers' experts interface. For a "
+            "dense model, use bidroute.convert. For one in MXFP4, load it dequantised."
+        )
+    return {name: PricedGate.from_saved(model, name, {}) for name in names}

@@ -2,9 +2,10 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,23 +20,16 @@ from bidroute.pricing.calibration import CALIBRATION_BATCHES, find_dial
 from bidroute.pricing.demand import Demand
 from bidroute.pricing.market import Market, priced_market
 from bidroute.routers import BiddingRouter
+from bidroute.routes.fit import Gradients, Group, gradients_of, train
 from bidroute.routes.losses import DISTANCES, distance
-from bidroute.routes.mlp.students import Student, masks, teach
-from bidroute.routes.route import Task
+from bidroute.routes.mlp.trial import TrialRouter, bid_loss, masks
+from bidroute.routes.task import Task
 
 type Loss = str | Callable[[Any, Any], Tensor]
 
 _FIRST_BUDGET = 0.9
 # The share of the steps after which the straight-through gradient joins in.
 _STRAIGHT_FROM = 0.4
-
-
-class Companion(Protocol):
-    """Trains other parameters on the same loss as the bids."""
-
-    def prepare(self, step: int) -> list[Tensor]: ...
-
-    def update(self, step: int, grads: dict[Tensor, Tensor], pace: float) -> None: ...
 
 
 def fit_bids(
@@ -81,112 +75,107 @@ def fit_bids(
         >>> round(usage.compute, 1)
         0.3
     """
-    options: dict[str, Any] = {"lr": lr, "noise": noise, "straight_through": straight_through}
-    priced_market(model)
+    market = priced_market(model)
     check_trainable(model)
+    target = market.check_budget("target_compute", target_compute)
+    if not callable(loss):
+        checks.choice("loss", loss, DISTANCES)
     data = Batches(batches, max(checks.whole("steps", steps, 2), CALIBRATION_BATCHES))
-    fit(Task(model, data, forward, loss, target_compute), steps, **options)
+    rates = checks.number("lr", lr), checks.number("noise", noise)
+    with _restored_on_error(market):
+        fit(Task(model, data, forward, loss, target), steps, *rates, straight_through)
+        find_dial(model, data.sample(CALIBRATION_BATCHES), forward, target=target)
+        set_compute(model, target)
     return model
 
 
 def fit(
     task: Task,
     steps: int,
-    *,
     lr: float = 1e-2,
     noise: float = 0.3,
     straight_through: bool = True,
-    teacher: nn.Module | None = None,
-    companion: Companion | None = None,
+    others: Sequence[Group] = (),
 ) -> None:
-    """`fit_bids`, with another `teacher` than the model itself, and a `companion`."""
-    model, batches, forward, loss, target_compute = task
-    market = priced_market(model)
-    target = market.check_budget("target_compute", target_compute)
-    if not callable(loss):
-        checks.choice("loss", loss, DISTANCES)
-    students = _students(market, checks.number("noise", noise))
-    parameters = [p for student in students for p in student.bidder.parameters()]
-    optimizer = torch.optim.Adam(parameters, checks.number("lr", lr))
+    """The fitting of `fit_bids`, with `others` to train on the same loss."""
+    model, market, price = task.model, priced_market(task.model), 0.0
+    trials = _trials(market, noise)
+    bidders: list[Tensor] = [p for trial in trials for p in trial.bidder.parameters()]
+    taught = False
 
     def measure_loss(batch: Any) -> Tensor:
-        if callable(loss):
-            own: Tensor = loss(forward(model, batch), batch)
+        run = partial(task.forward, model, batch)
+        if callable(task.loss):
+            own: Tensor = task.loss(run(), batch)
             return own
-        with torch.no_grad():
-            expected = forward(model if teacher is None else teacher, batch)
-        return distance(loss, model, lambda: forward(model, batch), expected)
+        return distance(task.loss, model, run, task.expected(batch))
 
-    price = 0.0
-    with _restored_on_error(market):
-        with task.training(), _auditioning(students):
-            for step, batch in enumerate(progress(batches.shuffled(steps), steps, "fitting bids")):
-                pace = min(1, (step + 1) / 10, 2 - 2 * step / steps)
-                others = [p.requires_grad_() for p in companion.prepare(step)] if companion else []
-                with market.at(price):
-                    measured = measure_loss(batch)
-                if not masks(students):  # The batch was all padding, or took another way.
-                    continue
-                grads = _gradients(measured, others, students)
-                straight = straight_through and step >= _STRAIGHT_FROM * steps
-                teach(students, grads[len(others) :], straight)
-                optimizer.param_groups[0]["lr"] = lr * pace
-                nn.utils.clip_grad_norm_(parameters, 1.0)
-                optimizer.step()
-                optimizer.zero_grad()
-                if companion:
-                    companion.update(step, dict(zip(others, grads, strict=False)), pace)
+    def gradients(step: int, batch: Any, parameters: list[Tensor]) -> Gradients:
+        nonlocal price, taught
+        with market.at(price):
+            measured = measure_loss(batch)
+        if not masks(trials):  # The batch was all padding, or took another way.
+            return {}
+        rest = parameters[len(bidders) :]
+        grads = _gradients(measured, rest, trials)
+        straight = straight_through and step >= _STRAIGHT_FROM * steps
+        found = dict(zip(rest, grads, strict=False))
+        if (lesson := bid_loss(trials, grads[len(rest) :], straight)) is not None:
+            found, taught = found | gradients_of(lesson, bidders), True
 
-                demand = Demand(market, price)
-                for student in students:
-                    student.settle(demand)
-                budget = target + max(_FIRST_BUDGET - target, 0) * max(1 - 3 * step / steps, 0)
-                price = math.exp(demand.curve().log_price(budget))
-        if not optimizer.state and target < 1:
-            raise ValueError(
-                "The loss never depended on which experts ran, so the bids learned nothing. Check "
-                "the loss, that the experts are trained, and that batches reach them."
-            )
-        for student in students:
-            student.hand_over()
-        find_dial(model, batches.sample(CALIBRATION_BATCHES), forward, target=target)
-        set_compute(model, target)
+        demand = Demand(market, price)
+        for trial in trials:
+            trial.settle(demand)
+        head_start = max(_FIRST_BUDGET - task.target, 0) * max(1 - 3 * step / steps, 0)
+        price = math.exp(demand.curve().log_price(task.target + head_start))
+        return found
+
+    with task.training(), _routing_by(trials):
+        batches = progress(task.batches.shuffled(steps), steps, "fitting bids")
+        train([Group(bidders, lr), *others], batches, steps, gradients, warmup=10, decay=0.5)
+    if not taught and task.target < 1:
+        raise ValueError(
+            "The loss never depended on which experts ran, so the bids learned nothing. Check the "
+            "loss, that the experts are trained, and that batches reach them."
+        )
+    for trial in trials:
+        trial.hand_over()
 
 
-def _students(market: Market, noise: float) -> list[Student]:
-    students = [
-        Student(layer, layer.router, market.rates.get(layer, 0), noise)
+def _trials(market: Market, noise: float) -> list[TrialRouter]:
+    trials = [
+        TrialRouter(layer, layer.router, market.rates.get(layer, 0), noise)
         for layer in market.layers.values()
         if isinstance(layer, MixtureOfExperts)
         and isinstance(layer.router, BiddingRouter)
         and layer.router.bids == "value"
     ]
-    if not students:
+    if not trials:
         raise ValueError(
             'No layer has value bids. Build its router with BiddingRouter(..., bids="value"), or '
             "train softmax bids with a LagrangianComputeController. After swap_experts, use "
             "bidroute.hf.fit_gates."
         )
-    return students
+    return trials
 
 
-def _gradients(loss: Tensor, others: list[Tensor], students: list[Student]) -> list[Tensor]:
-    """The loss's gradients for `others`, then for the students' masks."""
+def _gradients(loss: Tensor, others: list[Tensor], trials: list[TrialRouter]) -> list[Tensor]:
+    """The loss's gradients for `others`, then for the trials' masks."""
     if not isinstance(loss, Tensor) or loss.ndim or not loss.requires_grad:
         raise ValueError(
             f"The loss must be a scalar tensor that depends on the routed layers, got {loss!r}. "
             "Neither it nor the model may detach their output."
         )
-    return list(torch.autograd.grad(loss, [*others, *masks(students)], materialize_grads=True))
+    return list(torch.autograd.grad(loss, [*others, *masks(trials)], materialize_grads=True))
 
 
 @contextmanager
-def _auditioning(students: list[Student]) -> Iterator[None]:
-    """Let the students route, in this thread."""
+def _routing_by(trials: list[TrialRouter]) -> Iterator[None]:
+    """Let the trials route, in this thread."""
     with ExitStack() as stack:
-        for student in students:
-            stack.enter_context(student.layer.context.routing_by(student))
-            stack.enter_context(student.layer.context.listening(student.note))
+        for trial in trials:
+            stack.enter_context(trial.layer.context.routing_by(trial))
+            stack.enter_context(trial.layer.context.listening(trial.note))
         yield
 
 

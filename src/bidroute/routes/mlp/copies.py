@@ -5,6 +5,7 @@ copy start with the same row in the router, so they win together. With weights t
 number of slices, any set of whole copies adds up to the MLP.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -18,23 +19,62 @@ from bidroute._utils import checks
 from bidroute._utils.batches import Batches, Forward, call
 from bidroute._utils.probes import check_trainable
 from bidroute._utils.tensors import without_autocast
-from bidroute.experts import FeedForwardExperts
-from bidroute.experts.dropout import DropoutExperts
+from bidroute.checkpoint.records import relative
+from bidroute.core.selection import highest
 from bidroute.moe.mixture import MixtureOfExperts
 from bidroute.pricing.market import Market
 from bidroute.routers import BiddingRouter, Router, TopKRouter
-from bidroute.routes.mlp.route import replace_layers
-from bidroute.routes.mlp.sites import Site, affine
-from bidroute.routes.mlp.split import Activations, Split
-from bidroute.routes.mlp.stacked import ConvertedLayer, unfuse
-from bidroute.routes.mlp.twin import stack
-from bidroute.routes.route import Task
+from bidroute.routes.mlp.finder import find_layers, skip_padding
+from bidroute.routes.mlp.sites import Site
+from bidroute.routes.mlp.slices import SlicedExperts, shape_of
+from bidroute.routes.mlp.split import Activations
+from bidroute.routes.mlp.stacked import StackedMLP, feed_forward_experts, own_weights
+from bidroute.routes.route import unfuse
+from bidroute.routes.task import Task
 
 _SAMPLE_BATCHES = 8
 # The best copy's bid is never below the mean bid, which counts as 1 against the price.
 _SURE_PRICE = 0.999
 # The log-factor between copies whose bids tie, well above float32's rounding.
 _TIEBREAK = 1e-5
+_LEAD_STEPS = 200
+
+
+class CopyRouter(BiddingRouter):
+    """A `BiddingRouter` whose `scale` best experts start with a lead, which a controller wears off.
+
+    At a mean of one copy an item, one item can win two only if another gets part of one, whose
+    output is then far off. With the lead, every item starts on one whole copy, and they part slowly.
+
+    Attributes:
+        lead: The log of a factor on those experts' bids.
+    """
+
+    lead: Tensor
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        # The best copy's bid is at least the mean, and the second's at most half of the sum.
+        self._first_lead = math.log(2 * self.num_experts / self.scale)
+        self.register_buffer("lead", torch.full_like(self.auction.price, self._first_lead))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return super().options
+
+    def offers(self, bids: Tensor) -> Tensor:
+        best = highest(bids.detach().clamp(min=1e-25), round(self.scale))
+        return bids * (self.lead * best).exp()
+
+    def after_step(self) -> None:
+        self.lead.sub_(self._first_lead / _LEAD_STEPS).clamp_(min=0)
+
+    def _before_loading(self, state: dict[str, Any], prefix: str) -> None:
+        if (price := state.get(f"{prefix}auction.price")) is not None:
+            state.setdefault(
+                f"{prefix}lead", torch.zeros_like(price)
+            )  # A BiddingRouter's has none.
+        super()._before_loading(state, prefix)
 
 
 class _Plan(NamedTuple):
@@ -54,7 +94,8 @@ class _Plan(NamedTuple):
         else:
             # A whole copy, unless that floor would leave the price nothing to decide.
             fewest = self.slices if self.slices < self.winners else max(int(self.winners / 2), 1)
-            router = BiddingRouter(dim, count, min_experts=fewest, **options, dtype=like.dtype)
+            kind = CopyRouter if fewest < self.slices else BiddingRouter
+            router = kind(dim, count, min_experts=fewest, **options, dtype=like.dtype)
             router.price.fill_(_SURE_PRICE)
         self.set_rows(router, router.weight[: self.copies].clone())
         return router
@@ -107,12 +148,16 @@ def upcycle(
     check_trainable(model)
     plan = _plan(router, num_experts, target_compute, slices)
     task = Task(model, Batches(batches, _SAMPLE_BATCHES), forward, "auto", target_compute)
+    task = task._replace(mask=mask, names=layers)
     sample = task.batches.sample(_SAMPLE_BATCHES)
+
     with ExitStack() as undo, torch.no_grad():
+        found = find_layers(task, sample, partial(_multiply, plan), _put)
         unfuse(model, undo)
-        arguments = task.run, sample, layers, num_experts, target_compute, mask, undo
-        splits = replace_layers(model, *arguments, build=partial(_multiply, plan))
-        mixtures = [split.layer.mixture for split in splits]
+        for name, (layer, masked) in found.items():
+            layer.put(model, name, undo)
+            skip_padding(masked, undo)
+        mixtures = [layer.mixture for layer, _ in found.values()]
         _centre(plan, mixtures, task.run, sample)
         if router == "bidding":  # A controller holds all layers to one price.
             market = Market(nn.ModuleList(mixtures))
@@ -145,25 +190,25 @@ def _plan(router: str, num_experts: int, target_compute: float, slices: int | No
     return _Plan(router, slices, count // slices, winners)
 
 
-def _multiply(plan: _Plan, model: nn.Module, site: Site, _: Activations, *__: float) -> Split:
-    """Build the layer for `site`. Neighbouring experts are copies of one slice."""
-    *ups, (down, down_bias) = (affine(model.get_submodule(n)) for n in (*site.ups, site.down))
-    up, up_bias = (torch.cat(parts).to(down) for parts in zip(*ups, strict=True))
-    dim, (out_dim, hidden) = up.shape[1], down.shape
-    size, count = -(-hidden // plan.slices), plan.slices * plan.copies
-    units = torch.arange(plan.slices * size, device=down.device)
-    order = repeat(units, "(slice unit) -> (slice copy unit)", unit=size, copy=plan.copies)
+def _put(model: nn.Module, name: str, layer: StackedMLP, undo: ExitStack) -> None:
+    layer.put(model, name, undo)
 
-    kind = partial(DropoutExperts, dropout=site.dropout) if site.dropout else FeedForwardExperts
-    experts = kind(
-        dim, size, count, activation=site.activation, bias=True, out_dim=out_dim, device="meta"
-    )
-    weights = stack(up, up_bias, down, order, size) | {"down_bias": down.new_zeros(count, out_dim)}
-    experts.load_state_dict(weights, assign=True)
-    mixture = MixtureOfExperts(experts, plan.build_router(dim, down))
-    layer = ConvertedLayer(mixture, down_bias.clone(), site)
-    layer.order = order.tolist()
-    return Split(layer, spread=0.0)
+
+def _multiply(plan: _Plan, task: Task, site: Site, _: Activations) -> StackedMLP:
+    """Build the layer for `site`. Neighbouring experts are copies of one slice."""
+    linears = [task.model.get_submodule(name) for name in (*site.ups, site.down)]
+    size = -(-shape_of(linears[-1])[1] // plan.slices)
+    sliced = SlicedExperts(linears, size, plan.slices, site.activation)
+    sliced.order = torch.arange(plan.slices * size, device="cpu")
+    bias, slices = own_weights(sliced)
+    copies = {key: t.repeat_interleave(plan.copies, 0) for key, t in slices.items()}
+    experts = feed_forward_experts(copies, site.activation, site.dropout)
+    mixture = MixtureOfExperts(experts, plan.build_router(sliced.dim, bias))
+    return StackedMLP(mixture, bias, [relative(up, site.down) for up in site.ups])
+
+
+def _sample(seen: Activations, _: nn.Module, args: tuple[Tensor]) -> None:
+    seen.add(args[0])
 
 
 def _centre(
@@ -177,7 +222,7 @@ def _centre(
     for batch in sample:
         with ExitStack() as hooks:
             for router, each in seen.items():
-                hooks.enter_context(router.register_forward_pre_hook(partial(each.add, batch)))
+                hooks.enter_context(router.register_forward_pre_hook(partial(_sample, each)))
             run(batch)
     for router, each in seen.items():
         assert isinstance(router, Router)

@@ -65,7 +65,8 @@ def discover(model: nn.Module, run: Callable[[], object]) -> list[Site]:
             sites.setdefault(name, site)
         recent.append(_Call(name, x, y))
 
-    routed = {m for r in model.modules() if isinstance(r, MixtureOfExperts) for m in r.modules()}
+    mixtures = [module for module in model.modules() if isinstance(module, MixtureOfExperts)]
+    routed = {m for each in mixtures for m in (*each.modules(), *each.meter.inner.sources)}
     with ExitStack() as stack:
         for name, module in model.named_modules():
             if module not in routed and (weight := matrix(module)) is not None:

@@ -1,31 +1,23 @@
 """Cuts a feed-forward layer's hidden units into experts."""
 
-from collections.abc import Mapping
-from functools import partial
-from typing import NamedTuple
+import math
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from bidroute._utils.tensors import without_autocast
-from bidroute.experts import FeedForwardExperts
-from bidroute.experts.dropout import DropoutExperts
-from bidroute.moe.mixture import MixtureOfExperts
+from bidroute.checkpoint.records import relative
 from bidroute.routers import BiddingRouter
 from bidroute.routes.mlp.groups import group
+from bidroute.routes.mlp.layer import LARGE, SplitMLP
 from bidroute.routes.mlp.sites import Site, affine
-from bidroute.routes.mlp.stacked import ConvertedLayer
-from bidroute.routes.mlp.twin import regroup, stack
+from bidroute.routes.mlp.slices import SlicedExperts
+from bidroute.routes.task import Task
 
 # How many items, and how many activations, to keep of one layer.
 _MAX_ITEMS = 8192
 _MAX_ENTRIES = 2**25
-
-
-class Split(NamedTuple):
-    layer: ConvertedLayer
-    spread: float  # how much a feature of an expert's output typically varies
 
 
 class Activations:
@@ -35,13 +27,10 @@ class Activations:
         self._batches = batches
         self.rows: list[Tensor] = []
 
-    def add(self, batch: object, _: nn.Module, args: tuple[Tensor]) -> None:
-        """Sample the input of a down projection."""
-        hidden = args[0]
-        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-        if isinstance(mask, Tensor) and mask.shape == hidden.shape[:-1]:
-            hidden = hidden[mask.to(hidden.device, torch.bool)]
+    def add(self, hidden: Tensor, real: Tensor | None = None) -> None:
+        """Sample the rows of `hidden` that are `real`."""
         rows = hidden.reshape(-1, hidden.shape[-1])
+        rows = rows if real is None else rows[real.flatten().to(rows.device)]
         most = max(min(_MAX_ITEMS, _MAX_ENTRIES // rows.shape[1]) // self._batches, 1)
         count = min(most, len(rows))
         chosen = torch.arange(count, device=rows.device) * len(rows) // max(count, 1)
@@ -49,34 +38,28 @@ class Activations:
 
 
 @torch.no_grad()
-def split(
-    model: nn.Module, site: Site, sample: Activations, num_experts: int, compute: float
-) -> Split:
-    """Build a layer, grouped for `compute`, that equals `site` with every expert on."""
-    *ups, (down, down_bias) = (affine(model.get_submodule(n)) for n in (*site.ups, site.down))
-    up, up_bias = (torch.cat(parts) for parts in zip(*ups, strict=True))
-    dim, (out_dim, hidden) = up.shape[1], down.shape
-    size = _expert_size(hidden, num_experts)
+def split(task: Task, site: Site, sample: Activations) -> SplitMLP:
+    """A layer, grouped for the task's budget, that equals `site` with every expert on."""
+    linears = [task.model.get_submodule(name) for name in (*site.ups, site.down)]
+    down, _ = affine(linears[-1])
+    out_dim, hidden = down.shape
+    size = _expert_size(hidden, task.num_experts)
     count = -(-hidden // size)
     spare = 0, count * size - hidden
+
     with without_autocast(down):
         mean, energy = _statistics(torch.cat(sample.rows).to(down.device).float(), down.float())
-        order = group(F.pad(energy, spare), size, compute)
+        order = group(F.pad(energy, spare), size, task.target)
 
-    kind = partial(DropoutExperts, dropout=site.dropout) if site.dropout else FeedForwardExperts
-    experts = kind(
-        dim, size, count, activation=site.activation, bias=True, out_dim=out_dim, device="meta"
-    )
-    # A skipped expert contributes its mean output, so one that runs adds only the difference.
-    means = (regroup(down, order, size).float() * regroup(mean, order, size)).sum(-1).T
-    means = means.to(down.dtype).contiguous()
-    weights = stack(up.to(down), up_bias.to(down), down, order, size) | {"down_bias": -means}
-    experts.load_state_dict(weights, assign=True)
-    router = BiddingRouter(dim, count, bids="value", device=up.device, dtype=down.dtype)
-    mixture = MixtureOfExperts(experts, router)
-    layer = ConvertedLayer(mixture, (down_bias + means.float().sum(0)).to(down.dtype), site)
-    layer.order = order.tolist()
-    return Split(layer, float(energy.sum(1).median() / (count * out_dim)) ** 0.5)
+    experts = SlicedExperts(linears, size, count, site.activation)
+    experts.order = order.cpu()
+    # A skipped expert contributes its mean output.
+    means = F.pad(down.float() * mean, spare)[:, order].unflatten(1, (count, size)).sum(-1)
+    experts.offsets.copy_(-means.T)
+    router = BiddingRouter(experts.dim, count, bids="value", device=down.device, dtype=down.dtype)
+    layer = SplitMLP(experts, router, [relative(up, site.down) for up in site.ups], site.dropout)
+    layer.spread = float(energy.sum(1).median() / (count * out_dim)) ** 0.5
+    return layer
 
 
 def _statistics(hidden: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,5 +76,14 @@ def _statistics(hidden: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _expert_size(hidden: int, num_experts: int) -> int:
+    """Large experts divide the hidden units if they can, since spare places cost a copy a call.
+
+    Examples:
+        >>> [_expert_size(hidden, 24) for hidden in (3072, 4096, 2730, 100)]
+        [128, 128, 105, 5]
+    """
     size = -(-hidden // num_experts)
-    return size if size < 32 or hidden % num_experts == 0 else 16 * round(size / 16)
+    near = [each for each in range(size // 2 + 1, 2 * size) if hidden % each == 0]
+    if size < LARGE or not near or hidden % num_experts == 0:
+        return size
+    return min(near, key=lambda each: (each % 16 > 0, abs(math.log(each / size))))

@@ -1,77 +1,116 @@
-"""Puts a routed layer in the place of a feed-forward layer, whatever code calls that one."""
+"""An MLP whose experts have stacks of weights of their own. Its model has no stock form."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bidroute._torch import children_of, parameters_of
+from bidroute._utils import quantizers
+from bidroute._utils.hooks import watched
 from bidroute._utils.rejections import InputError
-from bidroute._utils.tensors import autocasts
+from bidroute._utils.tensors import autocasts, sharded
 from bidroute._utils.threads import PerThread
-from bidroute.checkpoint.records import Recorded
+from bidroute._utils.wrappers import assign
+from bidroute.checkpoint import migration
+from bidroute.checkpoint.placeholders import reserve
+from bidroute.checkpoint.recorded import Recorded
+from bidroute.checkpoint.records import Records, absolute, prefixed, under
+from bidroute.core.layer import routed_layers
+from bidroute.experts.feed_forward import FeedForwardExperts
 from bidroute.moe.mixture import MixtureOfExperts
-from bidroute.routes.mlp.sites import Site, affine
-from bidroute.routes.mlp.twin import Twin
+from bidroute.routes.mlp.dropout import DropoutExperts
+from bidroute.routes.mlp.layer import NAME, Places, SplitMLP, linears_at
+from bidroute.routes.mlp.slices import SlicedExperts, shape_of
 
 
 class Handover(nn.Module):
-    """Stands where an up projection stood, and hands its input to a `ConvertedLayer`.
+    """Stands where an up projection stood, and hands its input to a `StackedMLP`.
 
     It returns no features, so the model's own activation and dropout in between cost nothing.
-    That way the model's code stays as it is, even where one block holds half of an MLP.
     """
 
     def __init__(self, inputs: PerThread[Tensor]) -> None:
         super().__init__()
         self.inputs = inputs
+        reserve(self, "weight", 2, ExitStack())
 
     def forward(self, x: Tensor) -> Tensor:
         self.inputs.values[:] = [x]
         return x.new_empty(*x.shape[:-1], 0)
 
 
-class ConvertedLayer(Recorded):
-    """Stands where a down projection stood, and computes the whole feed-forward layer.
+class StackedMLP(Recorded):
+    """Stands where a down projection stood, and computes the whole MLP.
 
     Attributes:
-        mixture: The experts. Each gives its difference from its mean output.
-        bias: The original bias, plus every expert's mean output.
-        order: The original hidden unit in each place of the experts, if it is known.
-        twin: What the linear layers that it replaced were like.
+        mixture: The experts.
+        bias: What is added to their sum.
     """
-
-    twin: Twin
 
     weight = None  # T5 looks at its down projection's weight, if there is one.
 
-    def __init__(self, mixture: MixtureOfExperts, bias: Tensor, site: Site) -> None:
-        places = mixture.get_parameter("experts.down")[:, 0].numel()
-        super().__init__(extra_bytes=places * len(f"{places}, "))  # room for the order, as JSON
-        self.order: list[int] | None = None
-        self.mixture = mixture
-        self.bias = nn.Parameter(bias)
+    def __init__(self, mixture: MixtureOfExperts, bias: Tensor, needs: list[str]) -> None:
+        super().__init__()
+        self.mixture, self.bias, self.needs = mixture, nn.Parameter(bias), needs
         self.inputs: PerThread[Tensor] = PerThread()
-        # Relative names, which hold in any wrapper around the model.
-        self._ups = [relative(up, site.down) for up in site.ups]
-        self.to(bias.device)
+        self._move_record(bias.device)
+
+    @classmethod
+    def install(cls, model: nn.Module, name: str, found: Records, undo: ExitStack) -> None:
+        needs = found[name]["needs"]
+        *_, down = linears_at(model, [*(absolute(up, name) for up in needs), name])
+        if isinstance(split := children_of(down).get(NAME), SplitMLP):
+            return stack(model, f"{name}.{NAME}", split, undo)
+        like: Any = down.weight
+        mixture = MixtureOfExperts.from_record(name, found[f"{name}.{NAME}"], like)
+        return cls(mixture, like.new_zeros(shape_of(down)[0]), needs).put(model, name, undo)
+
+    def put(self, model: nn.Module, name: str, undo: ExitStack) -> None:
+        """Replace the linear layers, until `undo` is closed. What was frozen or absent stays so."""
+        ups = [absolute(up, name) for up in self.needs]
+        linears = [model.get_submodule(each) for each in (*ups, name)]
+        weights, biases = (
+            [getattr(getattr(m, key, None), "requires_grad", False) for m in linears]
+            for key in ("weight", "bias")
+        )
+        trains = {"up": any(weights[:-1]), "up_bias": any(biases[:-1])}
+        trains |= {"down": weights[-1], "down_bias": biases[-1]}
+        for key, parameter in self.mixture.experts.named_parameters():
+            parameter.requires_grad_(trains[key])
+        self.bias.requires_grad_(biases[-1])
+        for up in ups:
+            replace(model, up, Handover(self.inputs), undo)
+        replace(model, name, self, undo)
+        self.places = Places.of(model, [*ups, name])
 
     def record(self) -> dict[str, Any]:
-        return {"ups": self._ups, "order": self.order}
+        return {"needs": self.needs}
 
     def load_record(self, record: dict[str, Any]) -> None:
-        self.order = record.get("order")
-        # Format 1 had no order and trained every bias, so its optimizers' states count them.
-        up = self.mixture.meter.inner.up  # None in int8
-        if self.order is None and up is not None and up.requires_grad:
-            for name in self.twin.lacks:
-                self.get_parameter(name).requires_grad_()
+        experts = self.mixture.meter.inner
+        if record.get("all_biases") and getattr(experts.up, "requires_grad", False):
+            self.bias.requires_grad_()
+            experts.requires_grad_()
+
+    def _before_loading(self, state: dict[str, Any], prefix: str) -> None:
+        state.update(prefixed(prefix, migration.current(under(state, prefix))))
+        super()._before_loading(state, prefix)
 
     def forward(self, _: Tensor) -> Tensor:
         if not self.inputs.values:
             raise InputError(
-                "A ConvertedLayer gets its input from the Handover before it. Call the module "
-                "that holds both, or this one's mixture."
+                "A StackedMLP gets its input from the Handover before it. Call the module that "
+                "holds both, or this one's mixture."
+            )
+        if watched(self.places.before, self.places.after):
+            raise InputError(
+                "A hook looks at the hidden units of an MLP whose experts have weights of their "
+                "own, and it has none to show. Hook the whole MLP, or its mixture."
             )
         x = self.inputs.values.pop()
         # Its dtype is the down projection's, which T5 keeps in float32 when the rest is float16.
@@ -80,56 +119,81 @@ class ConvertedLayer(Recorded):
         return out + bias if torch.is_grad_enabled() else out.add_(bias)
 
 
-def install(model: nn.Module, site: Site, layer: ConvertedLayer, undo: ExitStack) -> None:
-    """Put `layer` at `site`. Closing `undo` takes it out again."""
-    linears = [model.get_submodule(name) for name in (*site.ups, site.down)]
-    layer.twin = Twin.of(linears)
-    weights, biases = zip(*map(affine, linears), strict=True)
-    sources = {
-        "up": weights[:-1],
-        "up_bias": biases[:-1],
-        "down": weights[-1:],
-        "down_bias": biases[-1:],
-    }
-    for name, own in layer.mixture.experts.named_parameters():
-        own.requires_grad_(any(source.requires_grad for source in sources[name]))
-    layer.bias.requires_grad_(biases[-1].requires_grad)
-    for name in layer.twin.lacks:  # So that the model can still be saved in its stock form.
-        layer.get_parameter(name).requires_grad_(False)
-    for name in site.ups:
-        replace(model, name, Handover(layer.inputs), undo)
-    replace(model, site.down, layer, undo)
+def stack_experts[Model: nn.Module](model: Model) -> Model:
+    """Give the experts of converted MLPs stacks of weights of their own. Returns `model`.
+
+    They become `FeedForwardExperts`, as after `upcycle`, and the linear layers go. Outputs and the
+    dial stay, but the model no longer has a stock form. `quantize_experts` and `shard_experts` do
+    this by themselves. Call it to resume an optimizer's state that format 1 or 2 saved.
+
+    Examples:
+        >>> from bidroute import convert
+        >>> model = nn.Sequential(nn.Linear(16, 192), nn.GELU(), nn.Linear(192, 16))
+        >>> model = convert(model, [torch.randn(512, 16)], target_compute=0.5, steps=10)
+        >>> stack_experts(model).get_parameter("2.mixture.experts.up").shape
+        torch.Size([24, 8, 16])
+    """
+    routed_layers(model)
+    with ExitStack() as undo:
+        stack_all(model, undo)
+        undo.pop_all()
+    return model
 
 
-def replace(model: nn.Module, name: str, module: nn.Module, undo: ExitStack) -> None:
-    """Put `module` at `name`, in the mode of the one that it replaces."""
-    parent, _, child = name.rpartition(".")
-    module.train(model.get_submodule(name).training)
-    _set(model.get_submodule(parent), child, module, undo)
+def stack_all(model: nn.Module, undo: ExitStack) -> None:
+    """`stack_experts`, until `undo` is closed."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, SplitMLP):
+            stack(model, name, layer, undo)
 
 
-def unfuse(model: nn.Module, undo: ExitStack) -> None:
-    """Keep torch's transformer layers off their fused path, which bypasses their submodules."""
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoderLayer):
-            _set(module, "activation_relu_or_gelu", 0, undo)
-        elif isinstance(module, nn.TransformerEncoder):
-            _set(module, "use_nested_tensor", False, undo)
+def own_weights(sliced: SlicedExperts) -> tuple[Tensor, dict[str, Tensor]]:
+    """The bias of a `StackedMLP` that computes what these experts do, and its experts' weights."""
+    parts = sliced.as_if_stacked(lambda w: w.dequantize() if quantizers.made(w) else w)
+    bias, *stacks = (torch.cat(each, 1) if each[1:] else each[0] for each in parts)
+    keys = "up", "down", "up_bias", "down_bias"
+    return bias, {key: t.to(bias.dtype) for key, t in zip(keys, stacks, strict=True)}
 
 
-def absolute(name: str, origin: str) -> str:
-    """Resolve a name that starts with one dot for each level above `origin`."""
-    levels = len(name) - len(name.lstrip("."))
-    return ".".join([*origin.split(".")[:-levels], name[levels:]])
+def feed_forward_experts(
+    weights: Mapping[str, Tensor], activation: str, dropout: float
+) -> FeedForwardExperts:
+    """Experts with contiguous copies of these four `weights`."""
+    (count, out_dim, size), dim = weights["down"].shape, weights["up"].shape[2]
+    kind = partial(DropoutExperts, dropout=dropout) if dropout else FeedForwardExperts
+    experts = kind(
+        dim, size, count, activation=activation, bias=True, out_dim=out_dim, device="meta"
+    )
+    copies = {k: t.clone(memory_format=torch.contiguous_format) for k, t in weights.items()}
+    experts.load_state_dict(copies, assign=True)
+    return experts
 
 
-def relative(name: str, origin: str) -> str:
-    """The inverse of `absolute`."""
-    ours, theirs = name.split("."), origin.split(".")
-    shared = next(i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
-    return "." * (len(theirs) - shared) + ".".join(ours[shared:])
+@torch.no_grad()
+def stack(model: nn.Module, name: str, layer: SplitMLP, undo: ExitStack) -> None:
+    """Turn the `layer` at `name` into a `StackedMLP`."""
+    down, sliced = name.rpartition(".")[0], layer.experts
+    wrapped = any(
+        a.get_submodule(b) is not m
+        for (a, b), m in zip(layer.site.slots, sliced.sources, strict=True)
+    )
+    weights = [parameters_of(linear).get("weight") for linear in sliced.sources]
+    if wrapped or any(w is None or w.is_meta or sharded(w) for w in weights):
+        raise ValueError(
+            f"The MLP of {name} is offloaded, sharded, masked or under an adapter. Load it whole, "
+            "without a device_map, bake any mask in, and call merge_and_unload first."
+        )
+    bias, own = own_weights(sliced)
+    experts = feed_forward_experts(own, sliced.activation, layer.dropout)
 
-
-def _set(owner: nn.Module, name: str, value: Any, undo: ExitStack) -> None:
-    undo.callback(setattr, owner, name, getattr(owner, name))
-    setattr(owner, name, value)
+    # The layer stays the same object, for a controller that steers it.
+    undo.callback(layer.make_room)
+    assign(sliced, "order", None, undo)
+    layer.make_room()
+    layer.detach(model, name)
+    undo.callback(layer.attach, model, name)
+    delattr(sliced.sources[-1], NAME)
+    undo.callback(sliced.sources[-1].add_module, NAME, layer)
+    assign(layer, "__class__", MixtureOfExperts, undo)
+    assign(layer, "experts", experts, undo)
+    StackedMLP(layer, bias, layer.needs).put(model, down, undo)

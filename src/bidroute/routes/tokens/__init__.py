@@ -1,4 +1,4 @@
-"""Tokens that bid to stay: a transformer's own blocks, called on shorter sequences.
+"""The route "tokens": a transformer's own blocks, called on shorter sequences.
 
 Shapes in this package:
 
@@ -9,5 +9,6 @@ Shapes in this package:
 from bidroute.routes.tokens.blocks import Block, Convention
 from bidroute.routes.tokens.fixed import fixed_counts
 from bidroute.routes.tokens.layer import TokenAuction
+from bidroute.routes.tokens.route import TokenRoute
 
-__all__ = ["Block", "Convention", "TokenAuction", "fixed_counts"]
+__all__ = ["Block", "Convention", "TokenAuction", "TokenRoute", "fixed_counts"]

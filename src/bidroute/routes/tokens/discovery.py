@@ -10,7 +10,6 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from fnmatch import fnmatchcase
 from itertools import pairwise, product
 from typing import Any, NamedTuple
 
@@ -23,6 +22,7 @@ from bidroute._utils.tensors import error, mismatch, without_autocast
 from bidroute.core.layer import RoutedLayer
 from bidroute.core.masks import with_mask
 from bidroute.moe.mixture import MixtureOfExperts
+from bidroute.routes.task import is_within
 from bidroute.routes.tokens.blocks import Block, Convention
 from bidroute.routes.tokens.layer import TokenAuction
 
@@ -112,7 +112,7 @@ def _chosen(chains: dict[str, Any], names: Sequence[str] | None) -> dict[str, An
         return chains
     named = set()
     for name in [names] if isinstance(names, str) else names:
-        within = {chain for chain in chains if fnmatchcase(f"{chain}.", f"{name}.*")}
+        within = {chain for chain in chains if is_within(chain, name)}
         if not within:
             raise ValueError(
                 f"layers names {name!r}, and no whole stack of blocks that ran is in it. They are: "

@@ -1,9 +1,8 @@
 """The auction before one block."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,18 +11,17 @@ from bidroute._torch import children_of, version_of
 from bidroute._utils.passes import exporting_in_python, refuse_recording
 from bidroute._utils.rejections import Rejection
 from bidroute._utils.tensors import without_autocast
-from bidroute._utils.wrappers import wrap_forward
-from bidroute.checkpoint.records import Added
 from bidroute.core.context import Decision
-from bidroute.core.layer import Bill, RoutedLayer, Spending
+from bidroute.core.layer import Bill, Spending
 from bidroute.routers import Auction, Routing
+from bidroute.routes.route import AddedLayer, host_of
 from bidroute.routes.tokens.bidder import TokenBidder
-from bidroute.routes.tokens.blocks import NAME, Block, Convention
+from bidroute.routes.tokens.blocks import Block, Convention
 from bidroute.routes.tokens.calls import Caller, output_of
 from bidroute.routes.tokens.costs import BlockMeter, bill, spending
 from bidroute.routes.tokens.groups import Batch, Group, Sent, surely
 from bidroute.routes.tokens.joins import Rules
-from bidroute.routes.tokens.rounds import Outcome, hold, hold_fixed
+from bidroute.routes.tokens.rounds import ROUND_TOKENS, Outcome, hold, hold_fixed
 from bidroute.routes.tokens.stack import Arrival, send, warn_of_full_run
 
 # The powers of sensitivity and size in a mean's weights, of its restored length, and of its size in
@@ -38,7 +36,7 @@ class FixedShare(NamedTuple):
     price: object  # that of the `budget` block in which it was measured, if any
 
 
-class TokenAuction(RoutedLayer, Added):
+class TokenAuction(AddedLayer):
     """Lets tokens bid to stay, before one block of a transformer. `convert` makes these.
 
     It is the block's child `token_auction`, and takes the place of the block's `forward`: no hook
@@ -57,6 +55,7 @@ class TokenAuction(RoutedLayer, Added):
         fixed: Takes the place of the price, inside `fixed_counts`.
     """
 
+    length_steps = ROUND_TOKENS[1:]  # Above each, an exported graph has one more round.
     settings = ("dim", "convention", "index", "depth")
 
     def __init__(
@@ -82,7 +81,7 @@ class TokenAuction(RoutedLayer, Added):
         self.arrival = Arrival(self.block, first=index == 0)
         self.fixed: FixedShare | None = None
         self.caller = Caller(self.block, self.meter)
-        self.move_record(device)
+        self._move_record(device)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -90,25 +89,20 @@ class TokenAuction(RoutedLayer, Added):
         self.log_level.data.zero_()
         self.powers.data.copy_(self.powers.new_tensor(_POWERS))
 
-    def attach(self, undo: ExitStack) -> None:
-        """Take over the block. Closing `undo` gives it back."""
-        module = self.block.module
-        module.add_module(NAME, self.train(module.training))
-        undo.callback(delattr, module, NAME)
-        self.block.stock = module.forward
-        wrap_forward(module, self, undo)
+    def attach(self, model: nn.Module, name: str) -> None:
+        self.block.stock = self.block.module.forward
+        super().attach(model, name)
         # Measure now, since sharded weights cannot run outside a pass. If the block cannot run yet,
         # whoever needs its costs will measure them, or get the error.
         with Rejection():
             _ = self.meter.costs
 
     @classmethod
-    def install(cls, model: nn.Module, name: str, record: dict[str, Any], undo: ExitStack) -> None:
+    def from_saved(cls, model: nn.Module, name: str, record: dict[str, Any]) -> Self:
         convention = Convention(**record["convention"])
         convention = convention._replace(harmless=tuple(convention.harmless))
         sizes = (record[key] for key in ("dim", "index", "depth", "length"))
-        with torch.random.fork_rng([]):
-            cls(model.get_submodule(name.rpartition(".")[0]), convention, *sizes).attach(undo)
+        return cls(host_of(model, name), convention, *sizes)
 
     def record(self) -> dict[str, Any]:
         sizes = {key: getattr(self, key) for key in ("dim", "index", "depth", "length")}

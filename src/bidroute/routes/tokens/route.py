@@ -1,26 +1,22 @@
-"""The token route: puts an auction before each block of the stacks that qualify, and fits them."""
+"""The steps of the route "tokens"."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
-
-from bidroute._utils.probes import copy_sharing
 from bidroute._utils.progress import progress, say
 from bidroute._utils.tensors import linear_dtype, mismatch
-from bidroute.core.auction import MAX_PRICE
-from bidroute.core.layer import RoutedLayer
 from bidroute.core.masks import real_positions
-from bidroute.core.padding import Side
+from bidroute.core.usage import track
 from bidroute.pricing.calibration import CALIBRATION_BATCHES, find_price
-from bidroute.pricing.demand import demand_at
 from bidroute.pricing.market import Market
-from bidroute.routes.fit import distil
+from bidroute.routes.fit import Group, distil
 from bidroute.routes.losses import main_tensor
-from bidroute.routes.mlp.route import WHOLE_MODEL, NothingToConvert
 from bidroute.routes.padding import skippable
-from bidroute.routes.route import Task
+from bidroute.routes.registry import register
+from bidroute.routes.route import Layers, NothingToConvert, Part, Route, unfuse
+from bidroute.routes.task import WHOLE_MODEL, Task
+from bidroute.routes.tokens.blocks import NAME
 from bidroute.routes.tokens.discovery import Stack, find_stacks
 from bidroute.routes.tokens.layer import TokenAuction
 from bidroute.routes.tokens.sensitivities import fit_sensitivities
@@ -31,106 +27,82 @@ _CALIBRATION_TOKENS = 12_000
 _POWERS_LR = 0.03
 
 
-def add_auctions(
-    task: Task, names: Sequence[str] | None, mask: str | None, undo: ExitStack
-) -> dict[str, list[TokenAuction]]:
-    """Attach auctions to every stack for which that leaves the output as it is, by stack."""
-    model, batch = task.model, task.batches.sample(1)[0]
-    stacks, left = find_stacks(model, lambda: task.run(batch), names)
-    expected, added = main_tensor(task.run(batch)), {}
-    for stack in stacks:
-        with ExitStack() as trial:
-            convention = stack.convention._replace(unread=_unread_padding(task, stack, batch, mask))
-            depth = len(stack.blocks)
-            layers = [
-                TokenAuction(block, convention, stack.dim, index, depth, stack.length)
-                for index, block in enumerate(stack.blocks)
-            ]
-            for layer in layers:
-                layer.attach(trial)
-            with real_positions(model) as real:
-                actual = main_tensor(task.run(batch))
-            dtype = linear_dtype(next(stack.blocks[0].parameters(), actual))
-            if mismatch(real(actual), real(expected), dtype) > WHOLE_MODEL:
-                left[stack.name] = "with auctions before its blocks, the output changes"
-                continue
-            added[stack.name] = layers
-            undo.enter_context(trial.pop_all())
-    reasons = "".join(f"\n  left {name}: {reason}" for name, reason in left.items())
-    if not added:
-        raise NothingToConvert(
-            "Found no stack of blocks whose tokens can be joined: like modules in a list, each "
-            'with unordered attention and an additive mask. Try route="experts".' + reasons
+@register
+class TokenRoute(Route):
+    """Puts an auction before each block of a stack, in which tokens bid to stay."""
+
+    name, layer = "tokens", TokenAuction
+
+    def find(self, task: Task) -> Layers:
+        model, batch = task.model, task.batches.sample(1)[0]
+        found: Layers = {}
+        listed = ""
+        with ExitStack() as undo:
+            unfuse(model, undo)
+            stacks, left = find_stacks(model, lambda: task.run(batch), task.names)
+            expected = main_tensor(task.run(batch))
+            for stack in stacks:
+                layers = _auctions(task, stack, batch)
+                with ExitStack() as trial:
+                    self.install(model, layers, trial)
+                    with real_positions(model) as real:
+                        actual = main_tensor(task.run(batch))
+                dtype = linear_dtype(next(stack.blocks[0].parameters(), actual))
+                if mismatch(real(actual), real(expected), dtype) > WHOLE_MODEL:
+                    left[stack.name] = "with auctions before its blocks, the output changes"
+                else:
+                    found |= layers
+                    listed += f"\n  {stack.name} ({len(layers)} blocks)"
+        reasons = "".join(f"\n  left {name}: {reason}" for name, reason in left.items())
+        if not found:
+            raise NothingToConvert(
+                "Found no stack of blocks whose tokens can be joined: like modules in a list, each "
+                'with unordered attention and an additive mask. Try route="experts".' + reasons
+            )
+        say(f"Letting tokens bid in:{listed}{reasons}")
+        return found
+
+    def fit(self, task: Task, layers: Layers) -> None:
+        """Fit the bidders, and then how tokens join."""
+        auctions, count = list(layers.values()), min(task.steps, len(task.batches))
+        with task.training():
+            stream = progress(task.batches.shuffled(count), count, "weighing tokens")
+            with Market(task.model).at(0):
+                tokens = fit_sensitivities(task, auctions, stream, steps=2 * task.steps)
+            steps = min(task.steps, max(round(_FITTING_TOKENS / tokens), 20))
+            price = find_price(task.model, self.sample(task)[::3], task.forward, task.target)
+            distil(task, Group([layer.powers for layer in auctions], _POWERS_LR), steps, price)
+
+    def sample(self, task: Task) -> list[Any]:
+        """Each batch is run a dozen times, so long ones are few."""
+        some = task.batches.sample(2)
+        with Market(task.model).at(0), track(task.model) as usage:
+            for batch in some:
+                task.run(batch)
+        tokens = max(layer.items for layer in usage.layers.values()) / len(some)
+        count = max(round(_CALIBRATION_TOKENS / max(tokens, 1)), 4)
+        return task.batches.sample(min(count, CALIBRATION_BATCHES))
+
+    def parts(self, layers: Layers) -> dict[str, Part]:
+        """Whole stacks."""
+        stacks: dict[str, list[str]] = {}
+        for name in layers:
+            stacks.setdefault(".".join(name.split(".")[:-2]), []).append(name)
+        return {
+            stack: Part([names[0].rpartition(".")[0]], names[-1].rpartition(".")[0], names)
+            for stack, names in stacks.items()
+        }
+
+
+def _auctions(task: Task, stack: Stack, batch: Any) -> Layers:
+    names = {module: name for name, module in task.model.named_modules()}
+    # On which side the model reads nothing that the stack puts out for padding, if on any.
+    last, run = names[stack.blocks[-1]], partial(task.run, batch)
+    unread = [] if task.mask is None else skippable(task.model, [last], run, task.mask)
+    convention = stack.convention._replace(unread=unread[0].side if unread else None)
+    return {
+        f"{names[block]}.{NAME}": TokenAuction(
+            block, convention, stack.dim, index, len(stack.blocks), stack.length
         )
-    listed = "".join(f"\n  {name} ({len(layers)} blocks)" for name, layers in added.items())
-    say(f"Letting tokens bid in:{listed}{reasons}")
-    return added
-
-
-def _unread_padding(task: Task, stack: Stack, batch: Any, mask: str | None) -> Side | None:
-    """On which side the model reads nothing that the stack puts out for padding, if on any."""
-    if mask is None:
-        return None
-    name = next(name for name, m in task.model.named_modules() if m is stack.blocks[-1])
-    found = skippable(task.model, [name], lambda: task.run(batch), mask)
-    return found[0].side if found else None
-
-
-def floor_of(task: Task) -> float:
-    """About the compute that joining every bidder leaves."""
-    with demand_at(Market(task.model), MAX_PRICE) as demand:
-        for batch in task.batches.sample(4):
-            task.run(batch)
-    return demand.compute.item()
-
-
-def check_floor(task: Task) -> None:
-    """Raise before fitting if the budget is far below the floor."""
-    if task.target < 0.9 * (floor := floor_of(task)):
-        raise ValueError(
-            f"target_compute={task.target:g} is out of reach: a block can lose only about half of "
-            f'its tokens, which leaves {floor:.2g}. Ask for more, or try route="both".'
-        )
-
-
-def fit_auctions(
-    task: Task, layers: list[TokenAuction], steps: int, most: int = CALIBRATION_BATCHES
-) -> tuple[list[Any], float]:
-    """Fit the bidders, then how tokens join.
-
-    Returns enough batches to find prices on, or `most`, and about the first auction's price for
-    the budget.
-    """
-    with task.training():
-        count = min(steps, len(task.batches))
-        stream = progress(task.batches.shuffled(count), count, "weighing tokens")
-        with Market(task.model).at(0):
-            tokens = fit_sensitivities(task, layers, stream, steps=2 * steps)
-        sample = task.batches.sample(min(max(round(_CALIBRATION_TOKENS / tokens), 4), most))
-        steps = min(steps, max(round(_FITTING_TOKENS / tokens), 20))
-        price = find_price(task.model, sample[::3], task.forward, task.target)
-        distil(task, task.model, steps, [layer.powers for layer in layers], _POWERS_LR, price)
-    return sample, price * Market(task.model).rates[layers[0]]
-
-
-def tune_blocks(
-    task: Task,
-    layers: list[TokenAuction],
-    sample: list[Any],
-    steps: int,
-    lr: float,
-    undo: ExitStack,
-) -> None:
-    """Distil the model at compute 1 into the weights of these layers' blocks."""
-    model = task.model
-    routed = (m for m in model.modules() if isinstance(m, RoutedLayer))
-    bidding = {p for m in routed for p in getattr(m, "router", m).parameters()}
-    blocks = (p for layer in layers for p in layer.block.module.parameters())
-    weights: list[Tensor] = [p for p in dict.fromkeys(blocks) if p not in bidding]
-    originals = [nn.Parameter(p.detach().clone(), requires_grad=False) for p in weights]
-    teacher = copy_sharing(model, dict(zip(weights, originals, strict=True)))
-    for weight, original in zip(weights, originals, strict=True):
-        undo.callback(weight.data.copy_, original)
-    with task.training():
-        price = find_price(model, sample[::3], task.forward, task.target)
-        distil(task, teacher, steps, weights, lr, price)
+        for index, block in enumerate(stack.blocks)
+    }

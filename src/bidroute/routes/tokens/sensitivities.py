@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from bidroute._utils.progress import progress
 from bidroute._utils.tensors import without_autocast
+from bidroute.routes.fit import Gradients, Group, gradients_of, train
 from bidroute.routes.losses import random_direction
-from bidroute.routes.route import Task
+from bidroute.routes.task import Task
 from bidroute.routes.tokens.bidder import TokenBidder
 from bidroute.routes.tokens.layer import TokenAuction
 
@@ -118,13 +119,12 @@ def _regress(bidder: TokenBidder, samples: list[_Sample], steps: int) -> None:
     owners = torch.repeat_interleave(
         torch.tensor([len(s.tokens) for s in samples], device=tokens.device)
     )
-    optimizer = torch.optim.AdamW(bidder.requires_grad_().parameters(), weight_decay=0.1)
-    for step in range(steps):
-        optimizer.param_groups[0]["lr"] = _LR * min(1, 2 - 2 * step / steps)
+
+    def gradients(step: int, _: int, parameters: list[Tensor]) -> Gradients:
         rows = torch.randint(len(tokens), (min(_STEP_TOKENS, len(tokens)),), device=tokens.device)
         predicted = bidder.score(tokens[rows].float()[:, None], contexts[owners[rows]])
-        F.mse_loss(predicted[:, 0], targets[rows]).backward()
-        nn.utils.clip_grad_norm_(bidder.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        return gradients_of(F.mse_loss(predicted[:, 0], targets[rows]), parameters)
+
+    group = Group(list(bidder.parameters()), _LR, weight_decay=0.1)
+    train([group], range(steps), steps, gradients, warmup=1, decay=0.5)
     bidder.requires_grad_(False)

@@ -23,7 +23,7 @@ class _Call(NamedTuple):
     costs: Tensor  # over the market's mean
 
 
-class Student(nn.Module):
+class TrialRouter(nn.Module):
     """Routes in a router's place while it is fitted. It trains a float32 copy, from scratch.
 
     Args:
@@ -84,13 +84,13 @@ class Student(nn.Module):
             theirs.copy_(ours)
 
 
-def masks(students: list[Student]) -> list[Tensor]:
+def masks(trials: list[TrialRouter]) -> list[Tensor]:
     """The masks of this step's calls."""
-    return [call.routing.weights for student in students for call in student.calls]
+    return [call.routing.weights for trial in trials for call in trial.calls]
 
 
-def teach(students: list[Student], grads: list[Tensor], straight: bool) -> None:
-    """Give the bidders gradients, from the loss's `grads` for their `masks`.
+def bid_loss(trials: list[TrialRouter], grads: list[Tensor], straight: bool) -> Tensor | None:
+    """What the bidders minimise, given the task's `grads` for their `masks`.
 
     Log-bids regress on the gradient's size, with a Poisson loss. With `straight`, the signed
     gradient also passes through a smoothed auction, less what the compute is worth at the margin.
@@ -104,14 +104,14 @@ def teach(students: list[Student], grads: list[Tensor], straight: bool) -> None:
     if not grad.isfinite().all():
         raise ValueError("The loss or its gradient isn't finite. Check batches.")
     if not grad.any():  # With every expert on, the model is its own teacher.
-        return
+        return None
     grad = grad / grad.abs().mean()
-    calls = [call for student in students for call in student.calls]
+    calls = [call for trial in trials for call in trial.calls]
     log_bids = joined([call.log_bids for call in calls])
-    loss = F.poisson_nll_loss(log_bids, grad.abs())
+    loss: Tensor = F.poisson_nll_loss(log_bids, grad.abs())
     if straight:
         odds, costs = joined([call.odds for call in calls]), joined([call.costs for call in calls])
         slopes = 4 / (2 + odds + 1 / odds)  # a sigmoid's at the log of the odds, with a peak of 1
         margin = (grad * slopes).sum() / (costs * slopes).sum().clamp(min=1e-30)
         loss = _REGRESSION_BESIDE * loss + ((grad - margin * costs) * slopes * log_bids).mean()
-    loss.backward()
+    return loss

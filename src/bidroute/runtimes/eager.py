@@ -1,0 +1,23 @@
+"""PyTorch itself, in the model's own precision."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from bidroute.runtimes.runtime import Calls, Running
+
+
+class Eager:
+    """The runtime "torch"."""
+
+    exact = True
+
+    def check(self, calls: Calls) -> None:
+        """It makes any."""
+
+    def load(
+        self, model: nn.Module, calls: Calls, batch: Any, routed: bool
+    ) -> Callable[[float | None], Running]:
+        return lambda _: Running(partial(calls.forward, model), partial(calls.serve, model), model)

@@ -1,0 +1,49 @@
+"""ONNX Runtime, on a file that `bidroute.onnx` exports."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import nn
+
+from bidroute._utils.progress import say
+from bidroute.runtimes.runtime import Calls, Running
+
+
+class Onnx:
+    """The runtimes "onnx" and "onnx-int8"."""
+
+    exact = False
+
+    def __init__(self, int8: bool) -> None:
+        self._int8 = int8
+
+    def check(self, calls: Calls) -> None:
+        if calls.serve is not calls.forward:
+            raise ValueError(
+                "An ONNX runtime times one exported pass, so it cannot time serve= or generation. "
+                'Use runtime="torch".'
+            )
+        import bidroute.onnx  # noqa: F401  (It says which extra is missing.)
+
+    def load(
+        self, model: nn.Module, calls: Calls, batch: Any, routed: bool
+    ) -> Callable[[float | None], Running]:
+        from bidroute import onnx
+
+        say(f"Exporting the {'routed' if routed else 'stock'} model")
+        with TemporaryDirectory() as folder, torch.enable_grad():
+            path = Path(folder) / "model.onnx"
+            options = {"int8": self._int8, "budget_input": routed}
+            session = onnx.Session(
+                onnx.export(model, batch, path, forward=calls.forward, **options)
+            )
+
+        def at(compute: float | None) -> Running:
+            run = partial(session, compute=compute)
+            return Running(run, run, run)
+
+        return at
