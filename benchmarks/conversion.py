@@ -24,8 +24,8 @@ from bidroute import onnx
 from bidroute._utils.probes import copy_sharing
 from bidroute.onnx.files import write
 from bidroute.pricing.dial import dial_of
+from bidroute.routes.registry import route_of
 from bidroute.search.bench import resolved
-from bidroute.search.comparison import route_of
 from bidroute.search.judge import Judge
 
 Part = Literal["speed_up", "export", "export_ours", "quality", "speed", "int8"]

@@ -59,7 +59,7 @@ def test_a_converted_state_dict_whose_dial_then_notices_changes(saved):
     model.load_state_dict(saved.states["converted"])
     saved.check("converted", model)
     saved.check("converted", model := restore(mlp(), saved.states["converted"]))
-    model[2].mixture.experts.up.data.mul_(2)
+    model[0].weight.data.mul_(2)
     with pytest.raises(RuntimeError, match="weights have changed"):
         set_compute(model, 0.5)
 
@@ -68,7 +68,10 @@ def test_a_converted_state_dict_whose_dial_then_notices_changes(saved):
 def test_a_folder_and_that_model_saved_again(saved, name, tmp_path):
     model = bidroute.hf.from_pretrained(saved.folder / name)
     model.save_pretrained(tmp_path)
-    assert (tmp_path / "routing").exists() == (name != "by-hand")
+    if name != "by-hand":
+        assert not type(model).from_pretrained(tmp_path, output_loading_info=True)[1][
+            "missing_keys"
+        ]
     for each in model, bidroute.hf.from_pretrained(tmp_path):
         saved.check(name, each, fixtures.FOLDERS[name][1])
 

@@ -3,7 +3,7 @@
 import pytest
 import sweep
 
-from bidroute.routes.mlp.students import masks
+from bidroute.routes.mlp.trial import masks
 
 pytestmark = pytest.mark.own_device
 

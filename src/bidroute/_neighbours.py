@@ -49,7 +49,7 @@ def _reserve_for(parent: nn.Module, old: nn.Module, new: nn.Module) -> None:
     gone = [(key, p.ndim) for key, p in old.named_parameters() if p.ndim > 1 and key not in kept]
     # One layer may replace another, which knows what it replaced.
     if (found := vars(old).get(RESERVED, gone[-1] if gone else None)) and RESERVED not in vars(new):
-        reserve(new, *found, ExitStack())
+        reserve(new, found[0], found[1], ExitStack())
 
 
 HOOK = nn.modules.module.register_module_module_registration_hook(_on_registration)

@@ -21,7 +21,7 @@ from bidroute import (
     track,
     upcycle,
 )
-from bidroute.routers import GateRouter, overruled
+from bidroute.routers import overruled
 
 reentrant, non_reentrant = (partial(checkpoint, use_reentrant=each) for each in (True, False))
 saving_products = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
@@ -60,10 +60,6 @@ WEIGHTS = {
     "deepseek": (
         partial(TopKRouter, k=2, scores="sigmoid", renormalize=False, groups=2, top_groups=1),
         lambda logits, won: logits.sigmoid() * won,
-    ),
-    "gate": (
-        partial(GateRouter, k=2, renormalize=False),
-        lambda logits, won: logits.softmax(-1) * won,
     ),
     "own": (partial(OwnRouter, bias=False), lambda logits, won: logits.sigmoid() * won),
 }

@@ -18,14 +18,12 @@ import bidroute
 from bidroute import BiddingRouter, DenseRouter, FeedForwardExperts, TopKRouter, supermask
 from bidroute.hf.places import sample
 from bidroute.routers import PricedRouter
-from bidroute.routers.gate import GateRouter
 
 ROUTERS = [
     partial(BiddingRouter, DIM, 4),
     partial(BiddingRouter, DIM, 4, max_experts=2),
     partial(BiddingRouter, DIM, 4, bids="value"),
     partial(TopKRouter, DIM, 4, 2),
-    partial(GateRouter, DIM, 4, 3, renormalize=True),
     partial(DenseRouter, DIM, 4),
 ]
 

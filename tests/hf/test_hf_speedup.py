@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import bidroute.hf
 from bidroute.hf.recorder import generate_again, recording, written_logits
-from bidroute.search.comparison import route_of
+from bidroute.routes.registry import route_of
 
 pytestmark = [pytest.mark.own_device, pytest.mark.usefixtures("clock")]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxy"]

@@ -1,8 +1,7 @@
 import copy
 import json
-import subprocess
+import shutil
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,6 +9,7 @@ import torch
 import transformers as tf
 from architectures import DENSE, IMAGE, SPARSE, TEXT, images, text, translation
 from builders import assert_same, mlp, snapshot
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing import assert_close
@@ -25,9 +25,9 @@ from bidroute import (
     supermask,
     track,
 )
-from bidroute.checkpoint import patches
 
 pytestmark = pytest.mark.own_device
+WEIGHTS = "model.safetensors"
 SAVED = Path(__file__).parents[1] / "saved"
 
 
@@ -52,6 +52,8 @@ def by_hand(model, own_modules=False):
 
 def llama(kind):
     stock = DENSE["llama"][0]()
+    if kind == "stock":
+        return stock
     if kind == "swapped":
         return bidroute.hf.swap_experts(SPARSE["mixtral"]().eval())
     return converted(stock, text()) if kind == "converted" else by_hand(stock)
@@ -63,7 +65,7 @@ def clip():
 
 
 def assert_refused(loader, folder):
-    with pytest.raises(ValueError, match=r"bidroute\.hf\.from_pretrained"):
+    with pytest.raises(RuntimeError, match="mismatched"):
         loader.from_pretrained(folder)
 
 
@@ -81,8 +83,10 @@ def test_a_converted_model_comes_back_and_the_stock_loader_gives_the_original(na
     assert_comes_back(model, draw(), tmp_path / "first").save_pretrained(tmp_path / "second")
     set_compute(assert_comes_back(model, draw(), tmp_path / "second"), 0.3)
     dense, info = type(model).from_pretrained(tmp_path / "second", output_loading_info=True)
+    assert all(".mixture." in key for key in info.pop("unexpected_keys"))
     assert not any(info.values())
-    assert_close(dense.state_dict(), stock.state_dict())
+    batch = draw()
+    assert_close(dense(**batch)[0], stock(**batch)[0], atol=1e-4, rtol=1e-4)
 
 
 def test_a_tuned_model_is_saved_as_what_it_computes_in_full(tmp_path):
@@ -93,14 +97,6 @@ def test_a_tuned_model_is_saved_as_what_it_computes_in_full(tmp_path):
         tmp_path, config=tf.LlamaConfig(**TEXT, tie_word_embeddings=True)
     )
     assert_close(dense(batch["input_ids"])[0], model(batch["input_ids"])[0], atol=1e-4, rtol=1e-4)
-
-
-def test_a_model_that_has_outgrown_its_stock_form_is_saved_whole(tmp_path):
-    (model := llama("converted")).save_pretrained(tmp_path)
-    model.model.layers[1].mlp.down_proj.bias.data += 1  # Llama has no such bias.
-    model.save_pretrained(tmp_path)
-    assert_refused(tf.AutoModel, tmp_path)
-    assert_comes_back(model, text(), tmp_path)
 
 
 @pytest.mark.parametrize("saved", [tf.BertModel, tf.BertForMaskedLM])
@@ -162,7 +158,7 @@ def test_restore_follows_weights_that_transformers_has_renamed(tmp_path):
 
 def test_restore_refuses_other_weights_and_changes_nothing(tmp_path):
     llama("converted").save_pretrained(tmp_path)
-    (other := DENSE["llama"][0]()).save_pretrained(tmp_path)
+    other = llama("stock")
     before = snapshot(other)
     with pytest.raises(ValueError, match="for other weights"):
         bidroute.hf.restore(other, tmp_path)
@@ -173,6 +169,9 @@ def test_restore_refuses_other_weights_and_changes_nothing(tmp_path):
 def test_a_reused_folder_and_a_variant_give_the_last_save(tmp_path, kind):
     llama("by hand" if kind == "converted" else "converted").save_pretrained(tmp_path)
     (model := llama(kind)).save_pretrained(tmp_path, max_shard_size="20KB")
+    with pytest.raises(ValueError, match="left from an earlier save"):
+        bidroute.hf.from_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
     assert_comes_back(model, text(), tmp_path)
     (other := llama(kind)).save_pretrained(tmp_path, variant="other")
     assert_comes_back(other, text(), tmp_path, variant="other")
@@ -209,7 +208,7 @@ def test_t5_keeps_its_float32_layers_under_float16(tmp_path):
     model, batch = converted(DENSE["t5"][0](), translation()), translation()
     model.save_pretrained(tmp_path)
     loaded = bidroute.hf.from_pretrained(tmp_path, dtype=torch.float16)
-    assert loaded.encoder.block[0].layer[1].DenseReluDense.wo.bias.dtype == torch.float32
+    assert loaded.encoder.block[0].layer[1].DenseReluDense.wo.weight.dtype == torch.float32
     for each in model, loaded:
         set_compute(each, 1)
     assert_close(loaded(**batch).logits.float(), model(**batch).logits, atol=0.05, rtol=0.05)
@@ -226,7 +225,11 @@ def test_an_offloaded_model_runs_and_saves(tmp_path, kind):
     )
     with torch.no_grad():
         assert_close(loaded(**batch).logits, model(**batch).logits)
-    assert all(p.is_meta for p in loaded.model.layers[1].mlp.parameters() if p.ndim == 3)
+    assert all(
+        p.is_meta
+        for p in loaded.model.layers[1].mlp.parameters()
+        if p.ndim == 3 or kind == "converted" and p.requires_grad
+    )
     loaded.save_pretrained(tmp_path / "second")
     again = bidroute.hf.from_pretrained(tmp_path / "second")
     assert_close(again(**batch).logits, model(**batch).logits)
@@ -259,7 +262,7 @@ def test_layers_swapped_in_by_hand_come_back(tmp_path, own_modules):
     assert_same(snapshot(fresh), snapshot(model))
 
 
-def test_the_guard_covers_towers_and_no_config_in_memory(tmp_path):
+def test_a_placeholder_covers_towers_and_leaves_the_config_alone(tmp_path):
     model = clip()
     layer = MixtureOfExperts(FeedForwardExperts(16, 8, 2), BiddingRouter(16, 2))
     model.vision_model.encoder.layers[0].mlp = layer
@@ -275,28 +278,6 @@ def test_config_options_apply(tmp_path):
     assert loaded(**text()).hidden_states[-1].dtype == torch.float64
 
 
-def test_a_push_to_the_hub_takes_the_routing(tmp_path, monkeypatch):
-    class Hub:
-        repo_id = "name"
-
-        def create_repo(self, *args, **kwargs):
-            return self
-
-        def save(self, path):
-            pass
-
-    uploaded = []
-    monkeypatch.setattr(tf.modeling_utils, "hf_api", Hub)
-    monkeypatch.setattr(tf.modeling_utils, "create_and_tag_model_card", lambda *a, **k: Hub())
-    monkeypatch.setattr(
-        tf.PreTrainedModel,
-        "_upload_modified_files",
-        lambda *a, **k: uploaded.extend(tmp_path.rglob("*")),
-    )
-    llama("converted").save_pretrained(tmp_path, push_to_hub=True)
-    assert tmp_path / "routing/bidroute.safetensors" in uploaded
-
-
 @pytest.mark.parametrize(
     ("name", "layers"), [("bert", None), ("vit", ["vit.embeddings.position_embeddings"])]
 )
@@ -305,26 +286,6 @@ def test_a_masked_model_is_saved_as_what_it_computes(name, layers, tmp_path):
     model.train().save_pretrained(tmp_path)
     for loader in type(model), bidroute.hf:
         assert_same(loader.from_pretrained(tmp_path)(**batch)[0], model.eval()(**batch)[0])
-
-
-def test_the_patches_can_be_removed():
-    model = llama("by hand")
-    wrapper = tf.PreTrainedModel.save_pretrained
-    patches.remove()
-    assert tf.PreTrainedModel.save_pretrained is wrapper.__wrapped__
-    copy.deepcopy(model)
-    assert tf.PreTrainedModel.save_pretrained.__wrapped__ is wrapper.__wrapped__
-
-
-def test_a_library_that_is_imported_after_a_layer_is_built_is_patched(tmp_path):
-    (tmp_path / "peft.py").write_text("def get_peft_model_state_dict(): ...")
-    script = (
-        "import bidroute as b\n"
-        "b.MixtureOfExperts(b.FeedForwardExperts(2, 2, 2), b.DenseRouter(2, 2))\n"
-        f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n"
-        "import peft; peft.get_peft_model_state_dict.__wrapped__"
-    )
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def test_a_model_saved_in_format_1_still_opens_with_its_dial():
@@ -337,16 +298,89 @@ def test_a_model_saved_in_format_1_still_opens_with_its_dial():
 
 
 @pytest.mark.parametrize("kind", ["converted", "by hand"])
-def test_offline_a_cached_model_loads_and_an_uncached_routing_file_is_named(kind, tmp_path):
-    model, repo = llama(kind), tmp_path / "models--me--model"
-    model.save_pretrained(cached := repo / "snapshots" / ("a" * 40))
+def test_a_cached_model_loads_without_asking_the_hub(kind, tmp_path, monkeypatch):
+    def download(*args, **options):
+        asked.append(options["local_files_only"])
+        return hf_hub_download(*args, **options)
+
+    model, repo, asked = llama(kind), tmp_path / "models--me--model", []
+    monkeypatch.setattr(bidroute.hf.files, "hf_hub_download", download)
+    model.save_pretrained(repo / "snapshots" / ("a" * 40))
     (repo / "refs").mkdir()
     (repo / "refs" / "main").write_text("a" * 40)
-    options = {"cache_dir": tmp_path, "local_files_only": True}
-    assert_comes_back(model, text(), "me/model", **options)
-    if kind == "converted":  # A stock loader would have left the cache so.
-        (cached / "routing" / "bidroute.safetensors").unlink()
-        stock = type(model).from_pretrained("me/model", **options)
-        for load in bidroute.hf.from_pretrained, partial(bidroute.hf.restore, stock):
-            with pytest.raises(OSError, match=r"cache has no routing/.*offline"):
-                load("me/model", **options)
+    assert_comes_back(model, text(), "me/model", cache_dir=tmp_path, local_files_only=True)
+    assert asked == [True]
+
+
+def test_offline_a_side_file_that_is_not_cached_is_named(tmp_path):
+    repo = tmp_path / "models--me--model"
+    without = shutil.ignore_patterns("routing")  # as a stock loader leaves the cache
+    shutil.copytree(SAVED / "format-2-all/llama", repo / "snapshots" / ("a" * 40), ignore=without)
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text("a" * 40)
+    with pytest.raises(OSError, match=r"cache has no routing/.*offline"):
+        bidroute.hf.from_pretrained("me/model", cache_dir=tmp_path, local_files_only=True)
+
+
+def test_a_save_over_format_2_ignores_its_side_file(tmp_path):
+    shutil.copytree(SAVED / "format-2-all/llama", tmp_path, dirs_exist_ok=True)
+    (model := llama("converted")).save_pretrained(tmp_path)
+    assert_comes_back(model, text(), tmp_path)
+
+
+NO_STOCK_FORM = {
+    "by hand": lambda: llama("by hand"),
+    "by hand, twice": lambda: by_hand(llama("by hand")),
+    "upcycled": lambda: bidroute.upcycle(llama("stock").eval(), [text()]),
+    "int8": lambda: bidroute.quantize_experts(llama("converted")),
+    "published int8": lambda: bidroute.quantize_experts(llama("swapped")),
+}
+
+
+@pytest.mark.parametrize("kind", NO_STOCK_FORM)
+def test_the_file_of_weights_alone_keeps_stock_loaders_off(kind, tmp_path):
+    (model := NO_STOCK_FORM[kind]()).save_pretrained(tmp_path)
+    tf.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert_refused(tf.AutoModelForCausalLM, tmp_path)
+    assert any("bidroute_hf_from_pretrained" in key for key in load_file(tmp_path / WEIGHTS))
+    assert_comes_back(model, text(), tmp_path)
+    model.load_state_dict(model.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["converted", "swapped", "by hand"])
+def test_the_files_that_a_trainer_pushes_hold_the_whole_model(kind, tmp_path):
+    (model := llama(kind)).save_pretrained(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "config.json",
+        "generation_config.json",
+        WEIGHTS,
+    }
+    assert tf.PreTrainedModel.save_pretrained.__code__.co_filename == tf.modeling_utils.__file__
+    assert "save_pretrained" not in vars(model)
+    assert not any("bidroute" in type(finder).__module__ for finder in sys.meta_path)
+
+
+@pytest.mark.filterwarnings("ignore:A converted MLP runs every unit")
+@pytest.mark.parametrize("kind", ["converted", "swapped"])
+def test_a_model_that_is_loaded_with_a_quantization_config_saves(kind, tmp_path):
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    llama(kind).save_pretrained(tmp_path / "float")
+    config = tf.TorchAoConfig(Int8WeightOnlyConfig(version=2), modules_to_not_convert=["lm_head"])
+    model = bidroute.hf.from_pretrained(tmp_path / "float", quantization_config=config)
+    model.save_pretrained(tmp_path / "int8")
+    loaded, batch = bidroute.hf.from_pretrained(tmp_path / "int8"), text()
+    assert_same(loaded(**batch).logits, model(**batch).logits)
+    assert compute(loaded, batch) == compute(model, batch) < 0.7
+
+
+def test_a_plain_dense_save_has_no_entry_of_ours(tmp_path):
+    model, batch = llama("converted"), text()
+    bidroute.stock_model(model).save_pretrained(tmp_path)
+    dense, info = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(info.values())
+    set_compute(model, 1)
+    real = batch["attention_mask"].bool()
+    assert_close(dense(**batch).logits[real], model(**batch).logits[real], atol=1e-4, rtol=1e-4)
+    with pytest.raises(ValueError, match="no stock form"):
+        bidroute.stock_model(llama("by hand"))

@@ -1,5 +1,3 @@
-from contextlib import ExitStack
-
 import pytest
 import torch
 from architectures import DENSE
@@ -36,7 +34,7 @@ def test_a_mask_bound_on_a_part_comes_back():
 
 def newer(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(records, "FORMAT", records.FORMAT + 1)
+        patch.setattr("bidroute.checkpoint.recorded.FORMAT", records.FORMAT + 1)
         return make_stack().state_dict()
 
 
@@ -56,28 +54,3 @@ def test_a_state_that_does_not_fit_is_named_and_changes_nothing(saved, message, 
     with pytest.raises(ValueError, match=message):
         restore(model, saved(monkeypatch))
     assert_same(snapshot(model), before)
-
-
-class Gain(records.Added):
-    settings = ("size",)
-
-    def __init__(self, size):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.rand(size))
-
-    def record(self):
-        return {"size": len(self.weight)}
-
-    @classmethod
-    def install(cls, model, name, record, undo):
-        parent, _, child = name.rpartition(".")
-        host, gain = model.get_submodule(parent), cls(record["size"])
-        host.add_module(child, gain)
-        undo.callback(delattr, host, child)
-        undo.enter_context(host.register_forward_hook(lambda _, __, out: out * gain.weight))
-
-
-def test_an_added_layer_installs_itself():
-    model, x = mlp(3), torch.randn(9, DIM)
-    Gain.install(model, "2.gain", {"size": DIM}, ExitStack())
-    assert_same(restore(mlp(3), model.state_dict())(x), model(x))

@@ -23,8 +23,8 @@ from torchao.quantization import (
 )
 
 from bidroute import budget, calibrate, convert, quantize_experts, restore, set_compute, track
-from bidroute.experts.dropout import DropoutExperts
 from bidroute.kernels import KERNELS, feed_forward, grouped
+from bidroute.routes.mlp.dropout import DropoutExperts
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 

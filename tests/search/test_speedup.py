@@ -14,12 +14,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import bidroute
-from bidroute import MixtureOfExperts, compare, convert, speed_up
+from bidroute import MixtureOfExperts, compare, convert, speed_up, stock_model
 from bidroute.judging import Row
 from bidroute.pricing.dial import dial_of
-from bidroute.routes.mlp.undoing import stock_copy
+from bidroute.routes.registry import route_of
 from bidroute.search.budgets import search
-from bidroute.search.comparison import route_of
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -175,7 +174,7 @@ def test_the_search_ends_near_the_lowest_budget_that_passes(edge, slope, start):
 def test_the_stock_model_is_rebuilt_to_compare_with(name, route):
     with torch.enable_grad():
         stock, model, batch = pair(name, route)
-    rebuilt = stock_copy(model)
+    rebuilt = stock_model(model)
     assert str(rebuilt) == str(stock)
     assert_close(rebuilt(**batch)[0], stock(**batch)[0], atol=1e-5, rtol=1e-5)
     assert not any("forward" in vars(module) for module in rebuilt.modules())

@@ -11,7 +11,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from bidroute import BiddingRouter, TopKRouter, bind_mask, budget, calibrate, convert, track
-from bidroute.routers import GateRouter
 
 pytestmark = pytest.mark.own_device
 FREE = dict.fromkeys([0, 1], torch.export.Dim.DYNAMIC)
@@ -70,10 +69,9 @@ class Dialled(nn.Module):
     [
         lambda: BiddingRouter(DIM, 3, max_experts=2),
         lambda: TopKRouter(DIM, 3, 2, scores="sigmoid", norm=2),
-        lambda: GateRouter(DIM, 3, 2, renormalize=True),
         lambda: "dense",
     ],
-    ids=["bidding", "topk", "gate", "dense"],
+    ids=["bidding", "topk", "dense"],
 )
 @pytest.mark.onnx
 def test_every_router_stays_dynamic_in_onnx(router, tmp_path):

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 # What to do with a parameter and its optimizer's state, at the next step.
 type Visit = Callable[[Tensor, dict[str, Any]], None]
 
-_PENDING = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_PENDING = WeakIdKeyDictionary()
 
 
 def retire(parameters: Iterable[Tensor], undo: ExitStack) -> None:

@@ -82,7 +82,7 @@ def _converted_mlp(
     key, prefix = f"{name}.mixture.{KEY}", f"{name}.mixture.experts."
     inner, experts = records.read(state[key]), under(state, prefix)
     order, bias = outer.get("order"), state.pop(f"{name}.bias", None)
-    stock = None
+    stock: dict[str, Tensor] | None = None
     if experts.keys() == {"down_bias"}:  # from a side file
         stock = {}
     elif model is not None and bias is not None and _only_splits(inner, experts):

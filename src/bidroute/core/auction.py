@@ -1,6 +1,7 @@
 """The auction: who wins at a price, and what would be spent at any other."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -9,7 +10,7 @@ from torch.compiler import is_exporting
 from torch.types import Device
 
 from bidroute._utils import checks
-from bidroute._utils.tensors import FullPrecisionBuffers
+from bidroute._utils.tensors import FullPrecisionBuffers, constant
 from bidroute._utils.threads import PerThread
 from bidroute.core.selection import boosted, highest, overruled
 
@@ -205,3 +206,11 @@ class Auction(FullPrecisionBuffers):
 def _count(won: Tensor) -> Tensor:
     """[items, 1], each item's winners. A sum in 16 bits is the quickest, but ONNX has none."""
     return won.sum(-1, True, dtype=torch.int64 if is_exporting() else torch.int16)
+
+
+def relative_costs(costs: Sequence[float], device: torch.device) -> Tensor | None:
+    """The costs over their mean, as in `Terms`, or None if they are equal."""
+    if min(costs) == max(costs) > 0:
+        return None
+    mean = sum(costs) / len(costs) or 1.0
+    return constant(tuple([cost / mean for cost in costs]), torch.float32, device)

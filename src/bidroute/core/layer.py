@@ -1,13 +1,16 @@
 """What `track`, the market and the dial know of a layer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from bidroute._utils.tensors import constant
 from bidroute.checkpoint.recorded import Recorded
+from bidroute.core.auction import Routing, Terms, relative_costs
 from bidroute.core.context import Decision, PassContext
+from bidroute.core.padding import real_items
 from bidroute.routers import Auction
 
 
@@ -43,7 +46,8 @@ class Spending(NamedTuple):
 class RoutedLayer(Recorded):
     """A layer that runs only some of its experts for each item, and can say what that cost.
 
-    A subclass's `forward` holds its auction at `context.price`, and gives `context.report` a `Decision`.
+    A subclass gives its `auction` and `usual_costs`, and its `forward` calls `decide`. The other
+    members have defaults, for experts whose costs are the same for every item.
 
     Attributes:
         num_experts: How many things an item can win.
@@ -76,12 +80,16 @@ class RoutedLayer(Recorded):
     @property
     def reach(self) -> tuple[float, float]:
         """No price makes a usual item spend fewer FLOPs than the first, or more than the second."""
-        raise NotImplementedError
+        costs, auction = sorted(self.usual_costs), self.auction
+        fewest, most = (
+            (0, len(costs)) if auction is None else (auction.min_experts, auction.max_experts)
+        )
+        return sum(costs[:fewest]), sum(costs[-most:])
 
     @property
     def routed_parts(self) -> list[nn.Module]:
         """The modules that run only for winners. Routed layers in them are part of `dense`."""
-        raise NotImplementedError
+        return []
 
     @property
     def balanced(self) -> bool:
@@ -122,13 +130,46 @@ class RoutedLayer(Recorded):
         """If it is known, the item that each item of a nested layer stands for, all flattened."""
         return None
 
+    def decide(self, bids: Tensor, shape: Sequence[int]) -> Routing:
+        """Hold the auction at this pass's price, and tell whoever listens. Winners have weight 1.
+
+        `bids` is [items, experts], for items that lie in this `shape`. Padding wins nothing.
+        """
+        auction, context = self.auction, self.context
+        assert auction is not None
+        mask = context.mask(torch.Size(shape))
+        real = None if mask is None else real_items(mask, torch.Size(shape)).to(bids.device)
+        terms = Terms(
+            context.price(auction.price, bids, shape), relative_costs(self.usual_costs, bids.device)
+        )
+        won = auction(bids, terms) if real is None else auction(bids, terms) & real[:, None]
+        routing = Routing(bids, won, won.to(bids.dtype))
+        if not context.wanted(self.training):
+            return routing
+        weights = context.report(Decision(routing, shape, real, []), self.training, routing.weights)
+        return routing._replace(weights=weights)
+
     def bill(self, decision: Decision) -> Bill:
         """The FLOPs of one call."""
-        raise NotImplementedError
+        won, real = decision.routing.won.cpu(), decision.real
+        counted = (won.new_ones(len(won)) if real is None else real.cpu()).double()
+        experts = (won * counted.new_tensor(self.usual_costs)).sum(-1)
+        return Bill.counted(experts, 0 * counted, 0 * counted, counted * sum(self.usual_costs))
 
     def spending(self, decision: Decision, unit: float) -> Spending:
         """The demand of one call, in whole multiples of `unit` FLOPs, with no host sync."""
-        raise NotImplementedError
+        (bids, won, _), auction = decision.routing, self.auction
+        costs = tuple(round(cost / unit) for cost in self.usual_costs)
+        charges = constant(costs, torch.int64, won.device)
+        spent = (won * charges).sum(-1)
+        dense = torch.full_like(spent, sum(costs))
+        if auction is None:
+            return Spending(spent, dense, fixed=spent)
+        fixed = torch.full_like(spent, sum(sorted(costs)[: auction.min_experts]))
+        demand = auction.demand(
+            bids.detach(), relative_costs(self.usual_costs, won.device), charges
+        )
+        return Spending(spent, dense, fixed, *demand)
 
 
 def routed_layers(model: nn.Module) -> dict[str, RoutedLayer]:

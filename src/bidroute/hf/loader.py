@@ -117,7 +117,7 @@ def _add_routing(model: nn.Module, checkpoint: Checkpoint, state: dict[str, Tens
     if records.read_all(routing).keys() != found.keys() or outgrown(model):
         held = checkpoint.dial_held
         if held is None and _class_of(checkpoint) is not None:
-            options = checkpoint.hub | {"variant": checkpoint.variant}
+            options: dict[str, Any] = checkpoint.hub | {"variant": checkpoint.variant}
             held = saved.dial_holds(from_pretrained(checkpoint.source, **options))
         if held:
             stamp(model)

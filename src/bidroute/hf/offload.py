@@ -36,7 +36,7 @@ def offload_stacks(model: nn.Module, device: torch.device, state: State) -> dict
     """
     from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
-    left = {}
+    left: dict[str, Tensor] = {}
     for name, layer in model.named_modules():
         if isinstance(layer, StackedMLP | MixtureOfExperts) and layer.device.type == "meta":
             inner = "mixture.experts" if isinstance(layer, StackedMLP) else "experts"

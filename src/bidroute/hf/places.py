@@ -112,7 +112,8 @@ def relocated(model: nn.Module, state: State, samples: Samples) -> dict[str, Ten
         name: [host, *(absolute(each, host) for each in found[name].get("needs", ()))]
         for name, host in hosts.items()
     }
-    places, moved = locate(model, samples, chain(*needs.values())), {}
+    places = locate(model, samples, chain(*needs.values()))
+    moved: dict[str, Tensor] = {}
     for name, needed in needs.items():
         if not places.keys() >= set(needed):
             continue

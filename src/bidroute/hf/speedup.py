@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-import bidroute
 from bidroute._utils import checks
 from bidroute._utils.batches import Batches
 from bidroute._utils.clock import devices_of, now
@@ -15,7 +14,8 @@ from bidroute._utils.progress import say
 from bidroute.hf.frontends import Frontend, frontend
 from bidroute.hf.recorder import Batch, generate_again, generates, recording, written_logits
 from bidroute.judging import Comparison
-from bidroute.pricing.dial import dial_of
+from bidroute.pricing.dial import budget, dial_of
+from bidroute.search import comparison, speedup
 from bidroute.search.bench import Trial
 from bidroute.search.comparison import checked_trial
 from bidroute.search.plan import OutOfTime
@@ -52,7 +52,7 @@ def speed_up[X](
         options: Others of `bidroute.speed_up`. A `metric` gets the model that `x` runs.
     """
     front, start = frontend(x, processor, call_options or {}), now(())
-    check_request(front.model, max_loss, _checked(bidroute.speed_up, options)["routes"])
+    check_request(front.model, max_loss, _checked(speedup.speed_up, options)["routes"])
     batches = _record(front, samples, _RECORDING_TIME * checks.number("time_limit", time_limit))
     if len(batches) < 2:
         raise ValueError(
@@ -60,7 +60,7 @@ def speed_up[X](
             "Pass a few hundred."
         )
     left = max(time_limit - (now(()) - start), 0)
-    bidroute.speed_up(
+    speedup.speed_up(
         front.model, batches, max_loss, time_limit=left, **_how(front, batches) | options
     )
     return x
@@ -77,11 +77,11 @@ def compare(
 ) -> Comparison:
     """`bidroute.compare` for what `speed_up` takes, with the arguments of those two."""
     front = frontend(x, processor, call_options or {})
-    _checked(bidroute.compare, options)
+    _checked(comparison.compare, options)
     # What is written at the highest budget is the stock model's text.
-    with bidroute.budget(front.model, dial_of(front.model)[2]):
+    with budget(front.model, dial_of(front.model)[2]):
         batches = _record(front, samples, _RECORDING_TIME * TIME_LIMIT)
-    return bidroute.compare(front.model, batches, budgets, **_how(front, batches) | options)
+    return comparison.compare(front.model, batches, budgets, **_how(front, batches) | options)
 
 
 def _checked(function: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from bidroute._torch import parameters_of
 from bidroute._utils.probes import modules_in, probe
 from bidroute._utils.rejections import Rejection
 from bidroute._utils.tensors import constant
+from bidroute.core.auction import relative_costs
 from bidroute.core.context import Decision
 from bidroute.core.layer import Bill, RoutedLayer, Spending, nested_layers
 from bidroute.experts import ExpertList, Experts
@@ -126,11 +127,7 @@ class CostMeter:
         """The costs over their mean, as an auction takes them, or None if they are equal."""
         if self.given is None and self.inner.alike:
             return None
-        costs = self.costs(item).full
-        if min(costs) == max(costs) > 0:
-            return None
-        mean = sum(costs) / len(costs) or 1.0
-        return constant(tuple([cost / mean for cost in costs]), torch.float32, device)
+        return relative_costs(self.costs(item).full, device)
 
     def flops(self, name: str, part: nn.Module | None, item: Item) -> float:
         """The FLOPs of another part of the layer, for one item."""

@@ -186,9 +186,9 @@ def _copy_rnn(layer: nn.RNNBase, memo: dict[int, Any]) -> nn.RNNBase:
     """An RNN keeps its last masked weights with their graph, which `deepcopy` would refuse."""
     kept = (each for each in tree_leaves(vars(layer)) if isinstance(each, Tensor))
     memo |= {id(weight): weight.detach() for weight in kept if not weight.is_leaf}
-    twin = memo[id(layer)] = object.__new__(type(layer))
-    vars(twin).update(copy.deepcopy(vars(layer), memo))
-    return twin
+    other = memo[id(layer)] = object.__new__(type(layer))
+    vars(other).update(copy.deepcopy(vars(layer), memo))
+    return other
 
 
 def _growth(kept: Tensor) -> Tensor:

@@ -103,7 +103,7 @@ def test_a_transformers_model_is_saved_and_stock_loaders_refuse_it(name, router,
     assert_close(loaded(**batch).logits, model(**batch).logits)
     trained = [{n for n, p in m.named_parameters() if p.requires_grad} for m in (model, loaded)]
     assert trained[0] == trained[1]
-    with pytest.raises(ValueError, match=r"bidroute\.hf\.from_pretrained"):
+    with pytest.raises(RuntimeError, match="mismatched"):
         type(model).from_pretrained(tmp_path)
 
 
@@ -130,3 +130,21 @@ def test_bad_arguments_leave_the_model_as_it_was(options, message):
     with pytest.raises(ValueError, match=message):
         upcycle(model, batches(), **options)
     assert_same(snapshot(model), before)
+
+
+def test_by_default_the_controller_meets_the_budget_at_once_and_items_part_slowly():
+    model, x = mlp(24), torch.randn(2048, DIM)
+    expected = model(x)
+    controller, errors = LagrangianComputeController(upcycle(model, [x]), 0.25), []
+    for step in range(250):
+        out = model(x[:256] if step % 50 > 1 else x)
+        controller.penalty()
+        controller.step()
+        if step % 50 == 1:
+            assert controller.compute == pytest.approx(0.25, abs=0.005)
+            errors.append(float((out - expected).detach().norm() / expected.detach().norm()))
+    assert errors[0] < 0.03
+    assert model[2].mixture.router.lead == 0
+    with track(model) as usage:
+        model(x)
+    assert len(usage.layers["2.mixture"].won.sum(-1).unique()) > 1

@@ -119,10 +119,6 @@ class PricedGate(AddedLayer):
         return self.cost, self.k * self.cost
 
     @property
-    def routed_parts(self) -> list[nn.Module]:
-        return []
-
-    @property
     def balanced(self) -> bool:
         return True
 

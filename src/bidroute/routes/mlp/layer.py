@@ -29,7 +29,7 @@ NAME = "mixture"
 LARGE = 32  # hidden units of an expert
 
 
-class SplitMLP(MixtureOfExperts, AddedLayer):
+class SplitMLP(AddedLayer, MixtureOfExperts):
     """The child `mixture` of an MLP's down projection. Its experts are slices of that MLP.
 
     It wraps the `forward` of the linear layers. As a rule an up projection only keeps its input, and
@@ -51,7 +51,7 @@ class SplitMLP(MixtureOfExperts, AddedLayer):
     def __init__(
         self, experts: SlicedExperts, router: nn.Module, needs: list[str], dropout: float
     ) -> None:
-        super().__init__(experts, router)
+        MixtureOfExperts.__init__(self, experts, router)
         self.needs, self.dropout = needs, dropout
         self.spread = 0.0
         self.padding: Any = None
@@ -282,7 +282,7 @@ class Places(NamedTuple):
             if next(child.parameters(), None) is None
         ]
         slots = [(host_of(mlp, name), name.rpartition(".")[2]) for name in names]
-        return cls(mlp, names, slots, downs + between, ups + between, [*parents, *between])
+        return cls(mlp, names, slots, downs + between, ups + downs + between, [*parents, *between])
 
 
 def linears_at(model: nn.Module, names: list[str]) -> list[nn.Module]:

@@ -138,9 +138,9 @@ class SlicedExperts(FeedForwardExperts):
     def _stacks(self) -> kernels.Parameters:
         weights, biases = self._weights()
         # ONNX Runtime quantises a product only if its weight is a constant.
-        if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
-            if stacks := beforehand(self._sliced, weights, biases, self.offsets):
-                return stacks
+        onnx = torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+        if onnx and (stacks := beforehand(self._sliced, weights, biases, self.offsets)):
+            return stacks
         return self._sliced(weights, biases, self.offsets)
 
     def _weights(self) -> tuple[list[Any], list[Any]]:
@@ -170,7 +170,7 @@ class SlicedExperts(FeedForwardExperts):
         if self.order is not None:
             spares = units.new_zeros(len(self.order) - self.hidden, *units.shape[1:])
             units = torch.cat([units, spares]).index_select(0, self.order.to(units.device))
-        return units.unflatten(0, (self.num_experts, self.hidden_dim))
+        return torch.unflatten(units, 0, (self.num_experts, self.hidden_dim))
 
 
 def shape_of(linear: Any) -> tuple[int, int]:

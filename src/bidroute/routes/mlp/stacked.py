@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from bidroute._utils.hooks import watched
 from bidroute._utils.rejections import InputError
 from bidroute._utils.tensors import autocasts, sharded
 from bidroute._utils.threads import PerThread
-from bidroute._utils.wrappers import assign
+from bidroute._utils.wrappers import assign, replace
 from bidroute.checkpoint import migration
 from bidroute.checkpoint.placeholders import reserve
 from bidroute.checkpoint.recorded import Recorded
