@@ -23,7 +23,7 @@ def device(monkeypatch, request):
         for _ in range(gpu_graphs.WARM_UP - 1):
             step()
         with monkeypatch.context() as patch, Graph() as graph:
-            for module in "arrival", "calling", "groups", "joining", "rounds":
+            for module in "stack", "calls", "groups", "joins", "rounds":
                 patch.setattr(f"bidroute.routes.tokens.{module}.at_hand", lambda _: False)
             outputs = step()
         assert graph.waits == []

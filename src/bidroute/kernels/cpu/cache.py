@@ -33,7 +33,9 @@ _ONE_AT_A_TIME = threading.Lock()
 def cached[R](build: Callable[..., R], function: Any, name: str) -> R:
     """Return `build(cache=...)`, which has Numba compile `function`. Its files get this `name`."""
     # Numba names its files after the function, and watches only the file that defines that.
-    function.__qualname__ = f"{name}_{_fingerprint()}"
+    # A worker wraps its step, which may be from another folder.
+    wrapped = filter(inspect.isfunction, inspect.getclosurevars(function).nonlocals.values())
+    function.__qualname__ = f"{name}_{_fingerprint(*map(inspect.getfile, wrapped))}"
     with _ONE_AT_A_TIME:
         for folder in _folders(function):
             if files := list(folder.glob(f"*.{function.__qualname__}-*.nb[ic]")):
@@ -89,9 +91,10 @@ def _folders(function: Any) -> list[Path]:
 
 
 @functools.cache
-def _fingerprint() -> str:
+def _fingerprint(*files: str) -> str:
     """Of everything that the machine code depends on, so that a file of this name will do."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    paths = *sorted(Path(__file__).parent.glob("*.py")), *map(Path, files)
+    sources = [path.read_bytes() for path in paths]
     processor = numba.config.CPU_NAME or binding.get_host_cpu_name(), sorted(host.FEATURES)
     settings = host.LANES, host.REGISTERS, host.PAIRS, bool(numba.config.BOUNDSCHECK)
     facts = sources, numba.__version__, processor, settings

@@ -3,32 +3,32 @@
 import torch
 from torch import Tensor
 
-from bidroute.kernels.cpu import tokens as steps
 from bidroute.kernels.cpu.launch import Crew
 from bidroute.kernels.cpu.matrices import Matrix, matrix, pieces
 from bidroute.kernels.cpu.products import WIDTH
 from bidroute.kernels.cpu.threads import worth
+from bidroute.routes.tokens import kernel
 from bidroute.routes.tokens.groups import Group
 from bidroute.routes.tokens.joins import MAX_LOG, Round
 
 
 class FusedRound(Round):
-    """It keeps alive the tensors whose addresses the steps get."""
+    """It keeps alive the tensors whose addresses the kernel's steps get."""
 
     def bid(self) -> tuple[Tensor, Tensor, Tensor]:
         (samples, length, dim), bidder = self.x.shape, self.rules.bidder
         self._alive: list[Tensor] = []
-        self._scratch_bytes = steps.scratch_bytes(length, dim, len(bidder.readout))
+        self._scratch_bytes = kernel.scratch_bytes(length, dim, len(bidder.readout))
         sensitivities, squares = (self.x.new_empty(samples, length) for _ in range(2))
         parts = self.x, self.group.sizes, sensitivities, squares
-        self._tokens = steps.Tokens(*map(self._view, parts))
-        parameters = (self._view(getattr(bidder, name)) for name in steps.Bidder._fields)
-        steps.appraise(self._crew(samples), self._tokens, steps.Bidder(*parameters), MAX_LOG)
+        self._tokens = kernel.Tokens(*map(self._view, parts))
+        parameters = (self._view(getattr(bidder, name)) for name in kernel.Bidder._fields)
+        kernel.appraise(self._crew(samples), self._tokens, kernel.Bidder(*parameters), MAX_LOG)
 
         bids = self.x.new_empty(samples, (length - 1) // 2)
         partners = torch.empty_like(bids, dtype=torch.int64)
         crew = self._crew(samples * pieces(bids.shape[1], WIDTH))
-        steps.bid(
+        kernel.bid(
             crew, self._tokens, self._view(self.rules.log_level), matrix(bids), matrix(partners)
         )
         return sensitivities, bids, partners
@@ -46,13 +46,13 @@ class FusedRound(Round):
         sizes, places = x.new_empty(shape), group.places.new_empty(shape)
         owners, out = group.owners.new_empty(group.owners.shape), x.new_empty(*shape, x.shape[2])
         carriers = self.partners.masked_fill(stays, 0)
-        steps.join(
+        kernel.join(
             self._crew(len(counts)),
             self._tokens,
-            steps.Places(*map(matrix, (group.sizes, group.places, group.owners))),
+            kernel.Places(*map(matrix, (group.sizes, group.places, group.owners))),
             matrix(carriers),
             self._view(powers),
-            steps.Places(*map(matrix, (sizes, places, owners))),
+            kernel.Places(*map(matrix, (sizes, places, owners))),
             self._view(out),
         )
         return Group(group.samples, places, sizes, owners, counts, group.batch_size, True), out

@@ -1,6 +1,6 @@
 """One round of the token auction in three steps, where plain torch takes a hundred operators.
 
-`routers.tokens` and `layers.tokens.joining` say what they compute. All is float32. `x` has a row
+`bidder.py` and `joins.py` say what they compute. All is float32. `x` has a row
 for each of the n places of each sample, and a sample's tokens come before its filler, of size 0.
 """
 
