@@ -167,14 +167,15 @@ def test_tokens_bid_in_onnx_and_the_quantiser_leaves_their_bidders(vit, tmp_path
     assert operators(int8)["MatMulInteger"] == sum(isinstance(m, nn.Linear) for m in vit.modules())
 
 
-def test_an_export_heeds_a_write_between_blocks_and_refuses_a_copy(vit):
-    x, first = torch.randn(1, 3, 32, 32), vit.vit.layers[0]
-    with torch.no_grad(), first.register_forward_hook(lambda module, args, y: y.mul_(3)):
-        assert_close(torch.export.export(vit, (x,)).module()(x).logits, vit(x).logits)
-    with first.register_forward_hook(lambda module, args, y: y.clone()):
-        vit(x)
-        with pytest.raises(NotImplementedError, match="gets a copy"):
-            torch.export.export(vit, (x,))
+def test_an_export_heeds_a_write_and_a_copy_between_blocks(vit):
+    x, first = torch.randn(2, 3, 32, 32), vit.vit.layers[0]
+
+    def edit(module, args, y):
+        y[0, 2] += torch.arange(y.shape[2])
+
+    for hook in edit, lambda module, args, y: y.clone():
+        with torch.no_grad(), first.register_forward_hook(hook):
+            assert_close(torch.export.export(vit, (x,)).module()(x).logits, vit(x).logits)
 
 
 def test_an_exported_program_holds_more_rounds_for_a_long_padded_input():

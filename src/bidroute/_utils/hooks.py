@@ -1,7 +1,9 @@
 """Finds out whether a user's code is looking inside a module."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from torch import nn
 
@@ -19,6 +21,23 @@ def watched(before: Iterable[nn.Module], after: Iterable[nn.Module]) -> bool:
             if (hooks := hooks_of(module, before=side)) and any(map(_is_users, hooks.values())):
                 return True
     return False
+
+
+@contextmanager
+def muted(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Have the user's forward hooks on these modules do nothing, in any thread, within `with`."""
+    tables: list[Any] = [hooks_of(m, before=side) for m in modules for side in (True, False)]
+    found = [
+        (hooks, key, hook) for hooks in tables for key, hook in hooks.items() if _is_users(hook)
+    ]
+    try:
+        for hooks, key, _ in found:
+            hooks[key] = lambda *_: None  # in its place, which keeps their order
+        yield
+    finally:
+        for hooks, key, hook in found:
+            if key in hooks:
+                hooks[key] = hook
 
 
 def _is_users(hook: object) -> bool:

@@ -77,7 +77,7 @@ class Repeated[V]:
 
 
 class PerCall:
-    """Holds a tensor, such as a mask, during a call, in that thread, and again while checkpoints rerun parts of it."""
+    """Holds a mask during a call, in that thread, and again while checkpoints rerun parts of it."""
 
     def __init__(self) -> None:
         self._open: PerThread[Tensor | None] = PerThread()

@@ -57,6 +57,7 @@ def test_values_and_gradients_match_the_reference(lengths, price, seed):
     layers = [TokenAuction(block, convention, 8, index, 2, 9) for index, block in enumerate(blocks)]
     stocks = [block.forward for block in blocks]
     for layer in layers:
+        layer.link(layers[0])
         layer.attach(ExitStack())
         layer.auction.price.fill_(price)
         for parameter in layer.parameters():

@@ -65,10 +65,11 @@ def bert():
 
 
 def rows_of(model):
-    """The shapes that the first block's MLP gets."""
+    """The shapes that the first block's MLP gets. A hook would get the stock ones."""
     shapes = []
     layer = model.encoder.layer[0].intermediate
-    layer.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[:2]))
+    stock = layer.forward
+    layer.forward = lambda x: shapes.append(x.shape[:2]) or stock(x)
     return shapes
 
 

@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bidroute._torch import children_of
+from bidroute._utils.hooks import watched
 from bidroute._utils.rejections import call_theirs
 from bidroute._utils.wrappers import arguments_of
+from bidroute.core.layer import RoutedLayer
 from bidroute.core.padding import HIDDEN, Side
 
 # What a block calls its auction.
@@ -38,6 +41,31 @@ class Block:
         self.names = [p.name for p in named]
         self._required = dict.fromkeys(p.name for p in named[1:] if p.default is p.empty)
 
+    @property
+    def wrappers(self) -> list[nn.Module]:
+        """The modules whose hooks get the block's input and output: itself, and its auction."""
+        auction = children_of(self.module).get(NAME)
+        return [self.module] if auction is None else [self.module, auction]
+
+    @property
+    def parts(self) -> list[nn.Module]:
+        """The modules inside the block, less its auction and the parts of routed layers."""
+        found = [
+            part
+            for name, part in children_of(self.module).items()
+            if name != NAME and part is not None
+        ]
+        for part in found:
+            if (children := children_of(part)) and not isinstance(part, RoutedLayer):
+                found += [child for child in children.values() if child is not None]
+        return found
+
+    @property
+    def watched(self) -> bool:
+        """Whether a user's hook is on one of the `parts`."""
+        parts = self.parts
+        return watched(before=parts, after=parts)
+
     def parse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """A call's input, and its other arguments by name."""
         named = {**dict(zip(self.names, args, strict=False)), **kwargs}
@@ -51,8 +79,11 @@ class Block:
         """The output for `x` [b, n, D] with `bias` [b, n] on its keys, and what wrapped it."""
         if bias is not None and bias.ndim < self.convention.mask_dims:
             bias = bias[:, None, None]
-        named = {**self._required, **named, self.convention.mask: bias}
-        out = call_theirs(self.stock, self.turn(x), **named)
+        return self.run_as_called(x, {**named, self.convention.mask: bias})
+
+    def run_as_called(self, x: Tensor, named: dict[str, Any]) -> tuple[Tensor, Any]:
+        """`run`, with the mask that is among the `named` arguments."""
+        out = call_theirs(self.stock, self.turn(x), **{**self._required, **named})
         return self.unwrap(out), out
 
     def unwrap(self, out: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Calls a block on the tokens that stayed, with as little filler as it allows."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ class Run(NamedTuple):
     group: Group
     ran: Group  # with any padding that is read
     y: Tensor  # [b, n, D]
-    onlookers: tuple[Group, Tensor] | None  # the padding that is read, and its output
+    padding: tuple[Group, Tensor] | None  # the padding that is read, and its output
     like: Any  # what the block returned
 
 
@@ -35,14 +36,14 @@ class _Call(NamedTuple):
     fixed: bool  # whether the counts are
 
 
-class Caller:
-    """The way from one block's auction to its output."""
+class BlockRunner:
+    """Runs one block on the tokens that its auction has kept."""
 
     def __init__(self, block: Block, meter: BlockMeter) -> None:
         self.block, self.meter = block, meter
         self._packable = block.convention.mask_dims == 4  # until the block shows that it isn't
 
-    def __call__(
+    def run(
         self,
         batch: Batch,
         outcomes: list[Outcome],
@@ -58,6 +59,31 @@ class Caller:
                 kept = outcome.x if rows is None else outcome.x[rows, : part.sizes.shape[1]]
                 runs.append(self._run(part, kept.to(x.dtype), x, batch, call))
         return runs
+
+    def run_in_stock_layout(
+        self, batch: Batch, outcomes: list[Outcome], x: Tensor, named: dict[str, Any], power: Tensor
+    ) -> tuple[Tensor, Run]:
+        """Call the block once on [B, L, D], for hooks inside it. Returns what `output_of` would.
+
+        `batch` has the groups of the `outcomes`. Each place holds its carrier's token.
+        """
+        block, (whole,) = self.block, Batch.of(x).groups
+        if any(group.joined for group in batch.groups):
+            tokens = batch.spread([outcome.x for outcome in outcomes]).to(x.dtype)
+            # s copies of a token count s times already, which leaves this to make s ** power.
+            logs = batch.spread([group.sizes for group in batch.groups], padding=1).log()
+            bias = (logs * (power - 1)).to(linear_dtype(x))
+            if batch.real is not None:
+                tokens = tokens.where(batch.real[..., None], x)
+                bias = bias.where(batch.real, torch.finfo(bias.dtype).min)
+            call = partial(block.run, block.turn(block.turn(tokens).contiguous()), bias, named)
+        else:
+            call = partial(block.run_as_called, x, named)
+        with _prices_of(nested := self.meter.nested, whole, block.convention.length_first):
+            full, like = with_mask(nested, None, call)
+        y = batch.spread([group.gather(full) for group in batch.groups])
+        y = y if batch.read is None else full.where(batch.read[..., None], y)
+        return y, Run(whole, whole, full, None, like)
 
     def packs(self, x: Tensor) -> bool:
         """Whether to try samples end to end. In training, a block may drop whole samples."""
@@ -79,28 +105,28 @@ class Caller:
         if batch.read is None:
             y, like = self._call(group, kept, group.sizes, call)
             return Run(group, group, y, None, like)
-        # Such padding looks on: it sees the tokens, and is hidden from all.
-        if batch.sent and batch.sent.onlookers:
-            looking, padding = batch.sent.onlookers
+        # Such padding attends to the tokens, and is hidden from all.
+        if batch.sent and batch.sent.padding:
+            read, padding = batch.sent.padding
         else:
-            looking = group.onlookers(batch.read, batch.most_read)
-            padding = looking.gather(x)
-        places = torch.cat([looking.places, group.places], 1)
-        sizes = torch.cat([looking.sizes, group.sizes], 1)
-        ran, width = group._replace(places=places, sizes=sizes, counts=None), looking.sizes.shape[1]
+            read = group.read_padding(batch.read, batch.most_read)
+            padding = read.gather(x)
+        places = torch.cat([read.places, group.places], 1)
+        sizes = torch.cat([read.sizes, group.sizes], 1)
+        ran, width = group._replace(places=places, sizes=sizes, counts=None), read.sizes.shape[1]
         tokens = torch.cat([padding, kept], 1)
         y, like = self._call(ran, tokens, F.pad(group.sizes, (width, 0)), call)
-        onlookers = looking, y.narrow(1, 0, width)
-        return Run(group, ran, y.narrow(1, width, kept.shape[1]), onlookers, like)
+        outputs = read, y.narrow(1, 0, width)
+        return Run(group, ran, y.narrow(1, width, kept.shape[1]), outputs, like)
 
-    def _call(self, group: Group, x: Tensor, heft: Tensor, call: _Call) -> tuple[Tensor, Any]:
-        """Call the block on `x`, whose tokens count about `heft` times in attention."""
+    def _call(self, group: Group, x: Tensor, sizes: Tensor, call: _Call) -> tuple[Tensor, Any]:
+        """Call the block on `x`, whose tokens count about `sizes` times in attention."""
         bias, named = None, call.named
         if group.ragged:
-            bias = (heft.clamp(min=1).log() * call.power).to(linear_dtype(x))
-            bias = bias.where(heft > 0, torch.finfo(bias.dtype).min)
+            bias = (sizes.clamp(min=1).log() * call.power).to(linear_dtype(x))
+            bias = bias.where(sizes > 0, torch.finfo(bias.dtype).min)
         elif group.joined:
-            bias = torch.xlogy(call.power, heft).to(linear_dtype(x))
+            bias = torch.xlogy(call.power, sizes).to(linear_dtype(x))
         if group.counts and any(group.counts) and group.ragged and self.packs(x):
             assert bias is not None
             operands = self.block, x, bias, group.counts, named
@@ -123,13 +149,13 @@ def output_of(batch: Batch, runs: list[Run]) -> Tensor:
     y = batch.spread([run.y for run in runs])
     if batch.read is None:
         return y
-    padding = batch.by_sample([_spread(*run.onlookers) for run in runs if run.onlookers])
+    padding = batch.by_sample([_spread(*run.padding) for run in runs if run.padding])
     return padding.where(batch.read[..., None], y)
 
 
-def _spread(looking: Group, y: Tensor) -> Tensor:
-    """[b, L, D], with the onlookers' outputs `y` at their places."""
-    return y.gather(1, looking.owners[..., None].expand(-1, -1, y.shape[2]))
+def _spread(read: Group, y: Tensor) -> Tensor:
+    """[b, L, D], with the outputs `y` of the padding that is `read` at their places."""
+    return y.gather(1, read.owners[..., None].expand(-1, -1, y.shape[2]))
 
 
 def _prices_of(

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bidroute._utils.hooks import muted
 from bidroute._utils.probes import modules_in, probe
+from bidroute._utils.rejections import Rejection
 from bidroute.core.context import Decision
 from bidroute.core.layer import Bill, RoutedLayer, Spending
 from bidroute.core.masks import with_mask
@@ -41,15 +43,20 @@ class BlockMeter:
     @property
     def nested(self) -> list[RoutedLayer]:
         """The routed layers in the block, besides its own auction."""
-        parts = (child for name, child in self._block.module.named_children() if name != NAME)
-        return [m for part in parts for m in modules_in(part) if isinstance(m, RoutedLayer)]
+        outer = [part for part in self._block.parts if isinstance(part, RoutedLayer)]
+        return [m for layer in outer for m in modules_in(layer) if isinstance(m, RoutedLayer)]
 
     @property
     def costs(self) -> BlockCosts:
         module = self._block.module
         structure = structure_of(module)
         if self._known is None or self._known[0] != structure:
-            self._known = structure, self._measure()
+            # A user's hook must not see made-up tokens, unless the block cannot run without it.
+            with Rejection() as rejection, muted(self._block.parts):
+                self._known = structure, self._measure()
+            if rejection:
+                self._known = structure, self._measure()
+        assert self._known is not None
         return self._known[1]
 
     def _measure(self) -> BlockCosts:

@@ -1,6 +1,5 @@
 """Which tokens of a batch are left, in groups of samples of about one length."""
 
-from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import torch
@@ -67,7 +66,7 @@ class Group(NamedTuple):
         """Whether a sample may have no more tokens than this."""
         return self.counts is None or min(self.counts) <= tokens
 
-    def onlookers(self, read: Tensor, width: int | None) -> Group:
+    def read_padding(self, read: Tensor, width: int | None) -> Group:
         """The padding of its samples that is `read` [B, L], as a group of its own."""
         own = torch.arange(read.shape[1], device=read.device).expand_as(self.owners)
         sizes = torch.ones_like(own, dtype=torch.float32)
@@ -127,9 +126,8 @@ class Group(NamedTuple):
 class Sent(NamedTuple):
     """A block's outputs before they are spread. With these, an exported graph drops the spread."""
 
-    version: int  # of the spread output, which changes if the model writes into that
     tokens: Tensor  # [b, n, D]
-    onlookers: tuple[Group, Tensor] | None  # the padding that is read, and its [b, m, D]
+    padding: tuple[Group, Tensor] | None  # the padding that is read, and its [b, m, D]
 
 
 class Batch(NamedTuple):
@@ -144,17 +142,33 @@ class Batch(NamedTuple):
     sent: Sent | None = None  # only in an export
 
     @classmethod
-    def of(cls, x: Tensor, real: Tensor | None = None, width: int | None = None) -> Batch:
-        """Every real token of `x` [B, L, D], each by itself, in one group."""
+    def of(
+        cls,
+        x: Tensor,
+        real: Tensor | None = None,
+        width: int | None = None,
+        *,
+        mask: Any = None,
+        carriers: Tensor | None = None,
+    ) -> Batch:
+        """Every real token of `x` [B, L, D] in one group, by itself unless it has `carriers`."""
         samples, length = x.shape[:2]
         own = torch.arange(length, device=x.device).expand(samples, length)
         rows = torch.arange(samples, device=x.device)
         counts = None if torch.compiler.is_compiling() else [length] * samples
         sizes = x.new_ones(samples, length, dtype=torch.float32)
         group = Group(rows, own, sizes, own, counts, samples)
-        if real is not None:
+        if carriers is not None:
+            group = group if real is None else group._replace(sizes=sizes * real)
+            group, _ = group.keeping((carriers == own) & (group.sizes > 0), carriers, width)
+        elif real is not None:
             group, _ = group.keeping(real, None, width)
-        return cls([group], real)
+        return cls([group], real, mask=mask)
+
+    @property
+    def carriers(self) -> Tensor:
+        """[B, L], the place of the token that carries each, and -1 for padding."""
+        return self.spread([group.places for group in self.groups], padding=-1)
 
     def read_back(self, group: Group) -> tuple[Batch, Group] | None:
         """This and its one `group`, cut to size, in one wait. None if the mask isn't plain."""
@@ -192,10 +206,6 @@ class Batch(NamedTuple):
         if len(values) == 1:
             return values[0]
         return torch.cat(values)[torch.cat([group.samples for group in self.groups]).argsort()]
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        """A saved output takes nothing along but what `torch.load` accepts."""
-        return OrderedDict, ()
 
 
 def _parts(counts: list[int], call_tokens: int) -> list[list[int]]:

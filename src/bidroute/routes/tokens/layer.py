@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from bidroute._torch import children_of, version_of
+from bidroute._torch import children_of
 from bidroute._utils.passes import exporting_in_python, refuse_recording
 from bidroute._utils.rejections import Rejection
 from bidroute._utils.tensors import without_autocast
@@ -19,12 +19,12 @@ from bidroute.core.layer import Bill, RoutedLayer, Spending
 from bidroute.routers import Auction, Routing
 from bidroute.routes.tokens.bidder import TokenBidder
 from bidroute.routes.tokens.blocks import NAME, Block, Convention
-from bidroute.routes.tokens.calls import Caller, output_of
+from bidroute.routes.tokens.calls import BlockRunner, output_of
 from bidroute.routes.tokens.costs import BlockMeter, bill, spending
 from bidroute.routes.tokens.groups import Batch, Group, Sent, surely
 from bidroute.routes.tokens.joins import Rules
 from bidroute.routes.tokens.rounds import Outcome, hold, hold_fixed
-from bidroute.routes.tokens.stack import Arrival, send, warn_of_full_run
+from bidroute.routes.tokens.stack import StackLink, TokenStack, warn_of_full_run
 
 # The powers of sensitivity and size in a mean's weights, of its restored length, and of its size in
 # attention. Fitting starts from these.
@@ -79,9 +79,9 @@ class TokenAuction(RoutedLayer, Added):
         self.powers = nn.Parameter(self.bidder.readout.new_empty(4), requires_grad=False)
         children_of(self)["auction"] = Auction(1, device=device)  # which the property reads
         self.meter = BlockMeter(self.block, dim)
-        self.arrival = Arrival(self.block, first=index == 0)
+        self.stack_link = StackLink(TokenStack(), self.block, index)
         self.fixed: FixedShare | None = None
-        self.caller = Caller(self.block, self.meter)
+        self.runner = BlockRunner(self.block, self.meter)
         self.move_record(device)
         self.reset_parameters()
 
@@ -89,6 +89,15 @@ class TokenAuction(RoutedLayer, Added):
         """Return to a plain mean. The bidder and the auction reset themselves."""
         self.log_level.data.zero_()
         self.powers.data.copy_(self.powers.new_tensor(_POWERS))
+
+    @property
+    def stack(self) -> TokenStack:
+        """The tokens' state between blocks. It is this auction's alone until `link` is called."""
+        return self.stack_link.stack
+
+    def link(self, other: TokenAuction) -> None:
+        """Share the `stack` of `other`, which is before any block of the same list."""
+        self.stack_link = StackLink(other.stack, self.block, self.index)
 
     def attach(self, undo: ExitStack) -> None:
         """Take over the block. Closing `undo` gives it back."""
@@ -107,8 +116,12 @@ class TokenAuction(RoutedLayer, Added):
         convention = Convention(**record["convention"])
         convention = convention._replace(harmless=tuple(convention.harmless))
         sizes = (record[key] for key in ("dim", "index", "depth", "length"))
+        path = name.rpartition(".")[0]
         with torch.random.fork_rng([]):
-            cls(model.get_submodule(name.rpartition(".")[0]), convention, *sizes).attach(undo)
+            layer = cls(model.get_submodule(path), convention, *sizes)
+            siblings = model.get_submodule(path.rpartition(".")[0]).children()
+            layer.link(next((getattr(s, NAME) for s in siblings if hasattr(s, NAME)), layer))
+            layer.attach(undo)
 
     def record(self) -> dict[str, Any]:
         sizes = {key: getattr(self, key) for key in ("dim", "index", "depth", "length")}
@@ -120,7 +133,7 @@ class TokenAuction(RoutedLayer, Added):
     def forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the block, whose own `forward` is `stock`, on the tokens that win."""
         refuse_recording()
-        block, watched = self.block, self.context.wanted(self.training)
+        block, reported = self.block, self.context.wanted(self.training)
         given, named = block.parse(args, kwargs)
         if (
             not isinstance(given, Tensor)
@@ -130,33 +143,41 @@ class TokenAuction(RoutedLayer, Added):
             or surely(given.numel() == 0)
         ):
             return stock(*args, **kwargs)
-        x = block.turn(given)
-        batch = self.arrival(given, named, self.fixed is not None)
-        held = None if batch is None else self._hold(batch, x, watched)
+        x, fixed, last = block.turn(given), self.fixed is not None, self.index + 1 == self.depth
+        batch, watched = self.stack_link.take(given, named, fixed)
+        if last:
+            self.stack.drop()
+        held = None if batch is None else self._hold(batch, x, reported)
         if held is None:
             out = stock(*args, **kwargs)
-            if not watched:
+            if not reported:
                 return out
             batch = Batch.of(x)
             decision = self._decision(batch, [], batch.groups)
             return block.wrap(self.context.report(decision, self.training, block.unwrap(out)), out)
 
         batch, outcomes = held
-        runs = self.caller(batch, outcomes, x, named, self.powers[3], self.fixed is not None)
-        batch, like = batch._replace(groups=[run.group for run in runs]), runs[0].like
-        y = output_of(batch, runs)
+        sent, power = None, self.powers[3]
         if watched:
+            warn_of_full_run("a hook is on a module inside it")
+            batch = batch._replace(groups=[outcome.group for outcome in outcomes])
+            y, run = self.runner.run_in_stock_layout(batch, outcomes, x, named, power)
+            runs = [run]
+        else:
+            runs = self.runner.run(batch, outcomes, x, named, power, fixed)
+            batch = batch._replace(groups=[run.group for run in runs])
+            y = output_of(batch, runs)
+            sent = Sent(runs[0].y, runs[0].padding) if exporting_in_python() else None
+        if reported:
             decision = self._decision(batch, outcomes, [run.ran for run in runs])
             y = self.context.report(decision, self.training, y)
-        out = block.wrap(y, like)
-        if self.index + 1 < self.depth:
+        out = block.wrap(y, runs[0].like)
+        if not last:
             y = out[0] if isinstance(out, tuple) else out
-            if exporting_in_python():
-                batch = batch._replace(sent=Sent(version_of(y), runs[0].y, runs[0].onlookers))
-            send(batch, y)
+            self.stack.leave(self.index, y, batch._replace(sent=sent))
         return out
 
-    def _hold(self, batch: Batch, x: Tensor, watched: bool) -> tuple[Batch, list[Outcome]] | None:
+    def _hold(self, batch: Batch, x: Tensor, reported: bool) -> tuple[Batch, list[Outcome]] | None:
         """Each group's rounds. None if the mask turns out to do more than hide padding."""
         rules, tracing = (
             Rules(self.bidder, self.log_level, self.powers),
@@ -174,10 +195,10 @@ class TokenAuction(RoutedLayer, Added):
             )
         groups = batch.groups
         if not groups[0].joined:
-            groups = [part for group in groups for part, _ in group.split(self.caller.packs(x))]
+            groups = [part for group in groups for part, _ in group.split(self.runner.packs(x))]
         with without_autocast(x):
             outcomes = [
-                rounds(group, batch.sent.tokens if batch.sent else group.gather(x), watched)
+                rounds(group, batch.sent.tokens if batch.sent else group.gather(x), reported)
                 for group in groups
             ]
         if tracing or self.fixed is not None or outcomes[0].group.counts is not None:
@@ -193,7 +214,7 @@ class TokenAuction(RoutedLayer, Added):
     def _decision(self, batch: Batch, outcomes: list[Outcome], ran: list[Group]) -> Decision:
         """A token wins if the block runs on it. Its weight is its size, and its bid its lowest."""
         sizes = batch.spread([group.sizes for group in batch.groups])
-        carriers = batch.spread([group.places for group in batch.groups], padding=-1)
+        carriers = batch.carriers
         won = carriers == torch.arange(sizes.shape[1], device=sizes.device)
         bids, flops = torch.full_like(sizes, torch.inf).flatten(), carriers.new_zeros(len(sizes))
         for outcome in outcomes:

@@ -30,13 +30,13 @@ class Outcome(NamedTuple):
 
 
 def hold(
-    rules: Rules, auction: Auction, price: Tensor | float, group: Group, x: Tensor, watched: bool
+    rules: Rules, auction: Auction, price: Tensor | float, group: Group, x: Tensor, reported: bool
 ) -> Outcome:
     """Hold the rounds for one group, whose tokens are `x`. Bids that beat the price stay."""
     outcome, entry = Outcome(group, x, [], []), group
     if isinstance(price, Tensor) and price.ndim:
         price = price[group.samples]
-    elif not watched and (at_hand(x) or not isinstance(price, Tensor)) and not price:
+    elif not reported and (at_hand(x) or not isinstance(price, Tensor)) and not price:
         return outcome
     for fewest in ROUND_TOKENS:
         group = outcome.group
@@ -49,7 +49,7 @@ def hold(
             active = entry.totals > fewest
             active = active if group is entry else active & (group.totals > ROUND_TOKENS[0])
             bids = bids.where(active.unsqueeze(1), torch.inf)
-        if watched:
+        if reported:
             outcome.bids.append((bids, group.flat_places[:, BIDDERS]))
             outcome.flops.append(this.flops * (1 if active is None else active))
         joined = this.join(auction(bids, Terms(price, None)))
@@ -59,7 +59,7 @@ def hold(
     return outcome
 
 
-def hold_fixed(rules: Rules, kept: float, group: Group, x: Tensor, watched: bool) -> Outcome:
+def hold_fixed(rules: Rules, kept: float, group: Group, x: Tensor, reported: bool) -> Outcome:
     """`hold`, where each sample keeps about this share of its tokens: those with the best bids.
 
     Every shape then follows from that of `x`.
@@ -75,7 +75,7 @@ def hold_fixed(rules: Rules, kept: float, group: Group, x: Tensor, watched: bool
             break
         this, totals = _round(rules, group, outcome.x), group.totals
         losers = ((totals * lost + _SHARE_UNIT // 2) // _SHARE_UNIT).minimum((totals - 1) // 2)
-        if watched:
+        if reported:
             outcome.bids.append((this.bids, group.flat_places[:, BIDDERS]))
             outcome.flops.append(this.flops)
         # Filler ranks last, even behind a NaN.

@@ -47,6 +47,7 @@ def add_auctions(
                 for index, block in enumerate(stack.blocks)
             ]
             for layer in layers:
+                layer.link(layers[0])
                 layer.attach(trial)
             with real_positions(model) as real:
                 actual = main_tensor(task.run(batch))

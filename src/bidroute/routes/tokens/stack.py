@@ -1,116 +1,250 @@
-"""Works out which tokens a block is left with, from its input and its mask."""
+"""Which tokens are left, on their way from one block of a stack to the next.
 
+That cannot be an argument, since the model's own loop lies between two blocks.
+"""
+
+import threading
 import warnings
 import weakref
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_exporting
+from torch.compiler import is_compiling, is_exporting
+from torch.utils.weak import WeakIdKeyDictionary
 
-from bidroute._torch import assert_on_device, tree_map_only, version_of
+from bidroute._torch import (
+    allowing_side_effects,
+    assert_on_device,
+    in_checkpoint,
+    tree_map_only,
+    version_of,
+)
+from bidroute._utils.hooks import watched
 from bidroute._utils.passes import exporting_in_python, recomputing
-from bidroute._utils.threads import PerThread
+from bidroute._utils.reruns import Repeated
 from bidroute.core.padding import on_side
 from bidroute.routes.tokens.blocks import Block
 from bidroute.routes.tokens.groups import Batch, at_hand, surely
 
-# The model's own loop lies between two blocks, so a `Batch` goes along with the output. It is found
-# by the output's memory too, which a checkpoint's second pass and FSDP's views share.
-_BY_MEMORY: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Batch]] = weakref.WeakKeyDictionary()
-_LAST_SENT: PerThread[tuple[torch.Size, Batch]] = PerThread()
+
+class _Left(NamedTuple):
+    """What a block has left for the next."""
+
+    place: int  # the block's index
+    batch: Batch
+    version: int | None  # of the output, where torch counts writes
+    output: Tensor | None = None  # Only a trace holds on to it.
 
 
-def send(batch: Batch, y: Tensor) -> None:
-    """Send `batch` to the next block, along with the output `y`."""
-    y.bidroute_batch = batch  # type: ignore[attr-defined]
-    if not torch.compiler.is_compiling():
-        _BY_MEMORY[_memory(y)] = y.shape, y.stride(), batch
-        _LAST_SENT.values[:] = [(y.shape, batch)]
+class _Last(threading.local):
+    def __init__(self) -> None:
+        # A list of one: torch.compile loses assignments to a thread-local, and guards on lengths.
+        self.left: list[_Left | None] = [None]
 
 
-class Arrival:
-    """The way into one block. Calling it gives the tokens left, or None if the call needs all."""
+class _Mark:
+    """Only weakly referred to, so it is gone as soon as the graph that made it ends."""
 
-    def __init__(self, block: Block, first: bool) -> None:
-        self.block, self.first = block, first
-        self._followed = False  # whether the last pass got its tokens from the block before
 
-    def __call__(self, given: Tensor, named: dict[str, Any], fixed: bool) -> Batch | None:
+class TokenStack:
+    """The tokens' state, which the auctions of one stack share. A copy starts with none.
+
+    Attributes:
+        blocks: By index.
+    """
+
+    def __init__(self) -> None:
+        self.blocks: dict[int, Block] = {}
+        self._last = _Last()
+        # For passes that take turns in a thread, or go on from a hidden state that was kept.
+        self._by_output = WeakIdKeyDictionary()
+        self._mark = weakref.ref(_Mark())
+
+    def __reduce__(self) -> tuple[type[TokenStack], tuple[()]]:
+        return (
+            TokenStack,
+            (),
+        )  # Each `StackLink` enters its block, so a copy of one takes no others.
+
+    def leave(self, index: int, output: Tensor, batch: Batch) -> None:
+        """Keep what the block at `index` has made of the tokens, until the next one asks."""
+        if is_compiling():
+            self._set(_Left(index, batch, _version(output), output))
+        else:
+            self._by_output[output] = left = _Left(index, batch, _version(output))
+            self._set(left)
+
+    def drop(self) -> None:
+        """End this thread's pass."""
+        self._set(None)
+
+    def _set(self, left: _Left | None) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            allowing_side_effects(self._set_in_graph, left)
+        elif not recomputing():
+            self._last.left[0] = left
+
+    def _set_in_graph(self, left: _Left | None) -> None:
+        self._last.left[0] = left
+        if not is_exporting():
+            self._mark = weakref.ref(_Mark())
+
+    @property
+    def left_in_this_graph(self) -> bool:
+        """Whether the last block was compiled into the graph that is being traced."""
+        return self._mark() is not None
+
+    def find(self, index: int, given: Tensor, mask: Any) -> Batch | Tensor | None:
+        """What the block at `index` may take over for its input `given`.
+
+        That is the last block's batch, or only its `carriers` where those may have changed.
+        """
+        own = None if is_compiling() else self._by_output.get(given)
+        left: _Left | None = own or self._last.left[0]
+        if left is None or (is_exporting() and left.output is None):
+            return None
+        batch, block = left.batch, self.blocks[index]
+        if (own or left.output is given) and left.version == _version(given):
+            hooked = watched(before=block.wrappers, after=self.blocks[left.place].wrappers)
+            if not hooked and _same(mask, batch.mask):
+                return batch
+        x, group = block.turn(given).detach(), batch.groups[0]
+        if x.shape[0] != group.batch_size or x.shape[1] != group.owners.shape[1]:
+            return None
+        if group.owners.device != x.device:
+            batch = tree_map_only(Tensor, lambda t: t.to(x.device), batch)
+        if not _same(mask, batch.mask):
+            return None
+        carriers, intact = _checked(batch, x)
+        if is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return carriers
+        return batch if intact.all() else carriers
+
+
+class _Start(NamedTuple):
+    """All that a block's call depends on besides its arguments."""
+
+    found: Batch | Tensor | None  # by `TokenStack.find`
+    watched: bool  # whether a user's hook is inside the block
+    all_padding: bool  # whether one is inside any block, and so must find the padding computed
+
+
+class StackLink:
+    """How one block takes over the tokens of its stack."""
+
+    def __init__(self, stack: TokenStack, block: Block, index: int) -> None:
+        self.stack, self.block, self.index = stack, block, index
+        stack.blocks[index] = block
+        self._starts: Repeated[_Start] = Repeated()
+        with torch.inference_mode(False):
+            self._key = torch.tensor(id(self), device="cpu")
+        _BY_KEY[id(self)] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StackLink, (self.stack, self.block, self.index)
+
+    def take(self, given: Tensor, named: dict[str, Any], fixed: bool) -> tuple[Batch | None, bool]:
+        """The tokens that are left, or None if the call needs all, and `Block.watched`."""
         if obstacle := self.block.obstacle(named):
             warn_of_full_run(f"it was called with {obstacle}")
-            return None
+            return None, False
         mask = named.get(self.block.convention.mask)
-        batch = None if self.first else self._sent_with(given)
-        if batch is not None and _same(mask, batch.mask):
-            return batch
-        return self._afresh(self.block.turn(given), mask, fixed)
+        if is_compiling():
+            start = _Start(self._find_in_graph(given, mask, fixed), self.block.watched, False)
+        else:
+            start = self.start(given, mask)
+        if isinstance(start.found, Batch):
+            return start.found, start.watched
+        x, all_padding = self.block.turn(given), start.all_padding and not fixed
+        return self._batch(x, mask, start.found, fixed, all_padding), start.watched
 
-    def _sent_with(self, given: Tensor) -> Batch | None:
-        attached = getattr(given, "bidroute_batch", None)
-        batch = attached if isinstance(attached, Batch) else None
-        if exporting_in_python():
-            if batch is None and self._followed:
-                raise NotImplementedError(
-                    "A block gets a copy of the last one's output, so an export cannot tell which "
-                    "tokens were joined. Remove the hook or wrapper that copies it."
-                )
-            if batch and batch.sent and batch.sent.version != version_of(given):
-                return batch._replace(sent=None)
-        if torch.compiler.is_compiling():
-            return batch
-        if batch is None:
-            shape, stride, batch = _BY_MEMORY.get(_memory(given), (None, None, None))
-            batch = batch if (shape, stride) == (given.shape, given.stride()) else None
-        if not recomputing():
-            batch = batch or self._of_a_copy(given)
-            self._followed = batch is not None
-        elif self._followed and batch is None:
-            raise RuntimeError(
-                "A checkpoint gave this block a copy of its input, which doesn't say which tokens "
-                "were joined. Checkpoint without offloading."
-            )
-        return batch
+    def start(self, given: Tensor, mask: Any) -> _Start:
+        """Outside a graph. A checkpoint's second pass gets what its first did."""
+        look = partial(self._look, given, mask)
+        # Looking for checkpoints is slow, so inference is spared it.
+        if torch.is_inference_mode_enabled() or not (
+            torch.is_grad_enabled() or recomputing() or in_checkpoint(grad_enabled=False)
+        ):
+            return look()
+        return self._starts.get(look) or look()
 
-    def _of_a_copy(self, given: Tensor) -> Batch | None:
-        """This thread's last batch, if a hook or a move has left its joined tokens equal."""
-        if not _LAST_SENT.values or _LAST_SENT.values[0][0] != given.shape:
+    def _look(self, given: Tensor, mask: Any) -> _Start:
+        found = self.stack.find(self.index, given, mask) if self.index else None
+        asks = mask is not None and not isinstance(found, Batch)
+        all_padding = asks and any(block.watched for block in self.stack.blocks.values())
+        return _Start(found, self.block.watched, all_padding)
+
+    def _find_in_graph(self, given: Tensor, mask: Any, fixed: bool) -> Batch | Tensor | None:
+        if not self.index or not isinstance(mask, Tensor | None):
             return None
+        # An operator hides how many tokens are left, which fixed counts need to save time.
+        direct = fixed and not (self.block.module.training or torch.is_grad_enabled())
+        if direct or is_exporting() or self.stack.left_in_this_graph:
+            return self.stack.find(self.index, given, mask)
+        # A checkpoint may rerun this graph alone, when the stack has long moved on.
         x = self.block.turn(given).detach()
-        batch: Batch = tree_map_only(Tensor, lambda t: t.to(x.device), _LAST_SENT.values[0][1])
-        again = batch.spread([group.gather(x) for group in batch.groups])
-        if batch.real is not None:
-            again = again.where(batch.real[..., None], x)
-        if not torch.equal(again, x):
-            return None
-        _BY_MEMORY[_memory(given)] = given.shape, given.stride(), batch
-        return batch
+        return _carriers(self._key, x, None if mask is None else mask.detach())  # type: ignore[no-any-return]
 
-    def _afresh(self, x: Tensor, mask: Any, fixed: bool) -> Batch | None:
-        """Every real token, each by itself."""
-        if mask is None:
-            return Batch.of(x)
-        if is_exporting() and _same_for_all_keys(mask):
-            return Batch.of(x)._replace(mask=mask)
+    def _batch(
+        self, x: Tensor, mask: Any, carriers: Tensor | None, fixed: bool, all_padding: bool
+    ) -> Batch | None:
+        """Every real token, by itself or with the one that `carriers` names."""
+        of = partial(Batch.of, x, mask=mask, carriers=carriers, width=x.shape[1] if fixed else None)
+        if mask is None or (is_exporting() and _same_for_all_keys(mask)):
+            return of()
         padding, known = self.block.padding(mask, x), at_hand(x) and not fixed
         if padding is None or (known and not padding[1]):
             warn_of_full_run()
             return None
         real, plain = padding
         if known and real.all():
-            return Batch.of(x)._replace(mask=mask)
-        side = self.block.convention.unread
+            return of()
+        side = None if all_padding else self.block.convention.unread
         read = None if side == "both" else ~real if side is None else ~real & on_side(real, side)
-        batch = Batch.of(x, real, x.shape[1] if fixed else None)._replace(mask=mask)
+        batch = of(real)
         if known:
             return batch._replace(read=read) if read is not None and read.any() else batch
-        if not fixed and not torch.compiler.is_compiling():
+        if not fixed and not is_compiling():
             return batch._replace(read=read, plain=plain)
         assert_on_device(plain, "Joined tokens take only a padding mask")
         if fixed and read is not None:
             assert_on_device(~read.any(), "Fixed counts take no padding that the model reads")
             return batch
         return batch._replace(read=read)
+
+
+_BY_KEY: weakref.WeakValueDictionary[int, StackLink] = weakref.WeakValueDictionary()
+
+
+@torch.library.custom_op("bidroute::carriers", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _carriers(key: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
+    """`StackLink.start` for a compiled graph: [B, L], the place of each token's carrier."""
+    link = _BY_KEY[int(key)]
+    found = link.start(link.block.turn(x), mask).found
+    if not isinstance(found, Tensor):
+        found = (found or Batch.of(x)).carriers
+    return found.clamp(min=0).contiguous()
+
+
+_carriers.register_fake(lambda key, x, mask: x.new_empty(x.shape[:2], dtype=torch.int64))
+
+
+def _checked(batch: Batch, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The carriers [B, L] that hold for `x`, and the samples [B] for which those are the `batch`'s.
+
+    A sample starts afresh if one of its tokens differs from its carrier.
+    """
+    own, carriers = torch.arange(x.shape[1], device=x.device), batch.carriers
+    carriers = carriers.where(carriers >= 0, own)
+    carried = x.gather(1, carriers.unsqueeze(2).expand_as(x))
+    intact = ((carried == x) | (carried.isnan() & x.isnan())).flatten(1).all(1)
+    return carriers.where(intact.unsqueeze(1), own), intact
+
+
+def _version(x: Tensor) -> int | None:
+    return None if torch.compiler.is_dynamo_compiling() or x.is_inference() else version_of(x)
 
 
 def _same_for_all_keys(mask: Any) -> bool:
@@ -120,17 +254,13 @@ def _same_for_all_keys(mask: Any) -> bool:
     return surely(mask.stride(3) == 0) and not surely(mask.shape[3] == 1)
 
 
-def _memory(x: Tensor) -> Any:
-    return torch.func.debug_unwrap(x).untyped_storage()
-
-
 def _same(a: Any, b: Any) -> bool:
     """Whether two blocks got the same mask. A checkpoint, FSDP or a move may have copied it."""
-    if a is b or torch.compiler.is_compiling():
+    if a is b or is_compiling():
         return a is b
     return isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b)
 
 
 def warn_of_full_run(reason: str = "its mask does more than hide padding") -> None:
-    if not torch.compiler.is_compiling() or exporting_in_python():
+    if not is_compiling() or exporting_in_python():
         warnings.warn(f"A block runs on every token, and saves no time: {reason}.", stacklevel=2)
