@@ -160,6 +160,19 @@ def test_a_checkpoint_around_a_compiled_block_repeats_its_first_pass(model, x):
     assert_close(actual, expected, **CLOSE)
 
 
+def test_the_operator_repeats_itself_in_a_graph_that_has_no_gradients(model, x):
+    def call(y):
+        with torch.no_grad():  # as after a graph break
+            seen.append(torch.ops.bidroute.carriers(link._key, y.detach(), None))
+        return y.sin()
+
+    link, seen = model.blocks[1].token_auction.stack_link, []
+    y = checkpoint(call, model.blocks[0](x), use_reentrant=False)
+    model(x)
+    y.sum().backward()
+    assert_close(*seen)
+
+
 @torch.no_grad()
 def test_a_graph_with_fixed_counts_heeds_an_edit(model, x):
     torch.compiler.reset()

@@ -153,21 +153,18 @@ class StackLink:
         mask = named.get(self.block.convention.mask)
         if is_compiling():
             start = _Start(self._find_in_graph(given, mask, fixed), self.block.watched, False)
+        elif _may_run_twice():
+            start = self.repeated(given, mask)
         else:
-            start = self.start(given, mask)
+            start = self._look(given, mask)
         if isinstance(start.found, Batch):
             return start.found, start.watched
         x, all_padding = self.block.turn(given), start.all_padding and not fixed
         return self._batch(x, mask, start.found, fixed, all_padding), start.watched
 
-    def start(self, given: Tensor, mask: Any) -> _Start:
-        """Outside a graph. A checkpoint's second pass gets what its first did."""
+    def repeated(self, given: Tensor, mask: Any) -> _Start:
+        """Look at the stack, or in a checkpoint's second pass get what its first saw."""
         look = partial(self._look, given, mask)
-        # Looking for checkpoints is slow, so inference is spared it.
-        if torch.is_inference_mode_enabled() or not (
-            torch.is_grad_enabled() or recomputing() or in_checkpoint(grad_enabled=False)
-        ):
-            return look()
         return self._starts.get(look) or look()
 
     def _look(self, given: Tensor, mask: Any) -> _Start:
@@ -220,9 +217,9 @@ _BY_KEY: weakref.WeakValueDictionary[int, StackLink] = weakref.WeakValueDictiona
 
 @torch.library.custom_op("bidroute::carriers", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _carriers(key: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
-    """`StackLink.start` for a compiled graph: [B, L], the place of each token's carrier."""
+    """`StackLink.repeated` for a compiled graph: [B, L], the place of each token's carrier."""
     link = _BY_KEY[int(key)]
-    found = link.start(link.block.turn(x), mask).found
+    found = link.repeated(link.block.turn(x), mask).found
     if not isinstance(found, Tensor):
         found = (found or Batch.of(x)).carriers
     return found.clamp(min=0).contiguous()
@@ -241,6 +238,13 @@ def _checked(batch: Batch, x: Tensor) -> tuple[Tensor, Tensor]:
     carried = x.gather(1, carriers.unsqueeze(2).expand_as(x))
     intact = ((carried == x) | (carried.isnan() & x.isnan())).flatten(1).all(1)
     return carriers.where(intact.unsqueeze(1), own), intact
+
+
+def _may_run_twice() -> bool:
+    """A quick test, since finding the checkpoints around a call is too slow for inference."""
+    if torch.is_inference_mode_enabled():
+        return False
+    return torch.is_grad_enabled() or recomputing() or in_checkpoint(grad_enabled=False)
 
 
 def _version(x: Tensor) -> int | None:
