@@ -96,6 +96,11 @@ def hooks_of(module: nn.Module | None, *, before: bool) -> Mapping[int, Callable
     return module._forward_pre_hooks if before else module._forward_hooks
 
 
+def backward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """The hooks on its gradients. No public call lists them either."""
+    return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
 def unwrapped_name(name: str) -> str:
     """A module's name as in a `state_dict`, which leaves out FSDP's and checkpoints' wrappers."""
     return re.sub(r"\._(fsdp|checkpoint)_wrapped_module", "", f".{name}")[1:]

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from bidroute._torch import hooks_of
+from bidroute._torch import backward_hooks_of, hooks_of
 
 # Their hooks move weights, count FLOPs or collect outputs, and suit any shape. transformers leaves
 # its own on a model for good, after one call that asks for hidden states.
@@ -21,6 +21,11 @@ def watched(before: Iterable[nn.Module], after: Iterable[nn.Module]) -> bool:
             if (hooks := hooks_of(module, before=side)) and any(map(_is_users, hooks.values())):
                 return True
     return False
+
+
+def watched_in_backward(modules: Iterable[nn.Module]) -> bool:
+    """Whether a user's hook gets the gradients of any of these modules."""
+    return any(_is_users(hook) for module in modules for hook in backward_hooks_of(module))
 
 
 @contextmanager

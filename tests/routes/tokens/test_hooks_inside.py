@@ -89,7 +89,6 @@ def test_hooks_on_auctions_and_routers_do_not_count():
         model(**batch)
 
 
-@pytest.mark.xfail(reason="`_torch.hooks_of` lists only forward hooks", strict=True)
 def test_at_full_compute_a_backward_hook_sees_the_same():
     (stock, model, batch), seen = pair("bert"), []
     set_compute(model, 1)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from bidroute._torch import children_of
-from bidroute._utils.hooks import watched
+from bidroute._utils.hooks import watched, watched_in_backward
 from bidroute._utils.rejections import call_theirs
 from bidroute._utils.wrappers import arguments_of
 from bidroute.core.layer import RoutedLayer
@@ -64,7 +64,9 @@ class Block:
     def watched(self) -> bool:
         """Whether a user's hook is on one of the `parts`."""
         parts = self.parts
-        return watched(before=parts, after=parts)
+        # A reentrant checkpoint's first pass has no gradients, but decides for its second.
+        learning = self.module.training or torch.is_grad_enabled()
+        return watched(before=parts, after=parts) or (learning and watched_in_backward(parts))
 
     def parse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """A call's input, and its other arguments by name."""
