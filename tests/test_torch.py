@@ -226,7 +226,7 @@ def test_hooks_show_until_they_are_removed():
     module = nn.Identity()
 
     def hooks():
-        return [_torch.hooks_of(module, before=before) for before in (True, False)]
+        return [bool(_torch.hooks_of(module, before=before)) for before in (True, False)]
 
     with module.register_forward_pre_hook(print):
         assert hooks() == [True, False]
@@ -318,3 +318,10 @@ def test_nested_checkpoints_all_show_and_other_passes_are_in_none():
 def test_a_compiled_graph_is_known_by_its_node():
     y = torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.ones(1, requires_grad=True))
     assert _torch.is_compiled_graph(y.grad_fn)
+
+
+def test_hooks_on_all_modules_and_on_gradients_show_too():
+    with nn.modules.module.register_module_forward_hook(print):
+        assert list(_torch.hooks_of(None, before=False).values()) == [print]
+    with (module := nn.Identity()).register_full_backward_hook(print):
+        assert _torch.backward_hooks_of(module) == [print]

@@ -10,7 +10,6 @@ from bidroute.core.masks import bind_mask, unbind_mask
 from bidroute.core.replay import replay
 from bidroute.core.usage import LayerUsage, Usage, track
 from bidroute.experts import Experts, FeedForwardExperts
-from bidroute.judging import Comparison
 from bidroute.layers import MixtureOfExperts, RoutedLayer
 from bidroute.pricing import LagrangianComputeController, budget, calibrate, set_compute
 from bidroute.routers import BiddingRouter, DenseRouter, Routing, TopKRouter
@@ -21,6 +20,7 @@ from bidroute.routes.saved import restore, stock_model
 from bidroute.routes.tokens.fixed import fixed_counts
 from bidroute.runtimes.int8 import quantize_experts
 from bidroute.search.comparison import compare
+from bidroute.search.report import Comparison
 from bidroute.search.speedup import speed_up
 
 __all__ = [

@@ -2,8 +2,8 @@
 
 It is one hook on torch's registration of submodules, which `HOOK.remove()` takes off.
 
-- A layer that is put into a transformers model by hand gets a placeholder for a stock weight that it
-  replaces, so that a stock loader fails on its checkpoints.
+- A layer that is put into a transformers model by hand gets a placeholder for a stock weight
+  that it replaces, so that a stock loader fails on its checkpoints.
 - Once PEFT or a trainer is in use, `bidroute.hf.wrappers` gets its turn.
 """
 

@@ -244,20 +244,21 @@ def test_a_quantised_token_model_keeps_its_dial_its_costs_and_precise_bidders(qu
     set_compute(twin, 0.7)
 
 
-@pytest.mark.own_device
-@every_quantizer
-def test_a_quantiser_that_leaves_experts_in_float_says_so_once(quantize):
-    model, batch = converted("experts")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model = quantize(model)
-        assert sum("bidroute.quantize_experts(model)" in str(w.message) for w in caught) == 1
+@pytest.mark.parametrize("quantize", QUANTIZERS.values(), ids=QUANTIZERS)
+def test_a_quantiser_alone_keeps_the_routing_and_names_our_call(quantize):
+    def serve(model):
         set_compute(model, 0.5)
-        both = quantize(quantize_experts(converted("experts")[0]))
-        set_compute(both, 0.5)
-    assert sum("quantize_experts" in str(w.message) for w in caught) == 1
-    with torch.no_grad():
-        assert_same(quantize_experts(model)(**batch).logits, both(**batch).logits)
+        with torch.no_grad(), track(model) as usage:
+            model(**batch)
+        assert usage.compute == pytest.approx(0.5, abs=0.1)
+
+    model, batch = converted("experts")
+    with pytest.warns(UserWarning, match=r"bidroute\.quantize_experts\(model\)"):
+        serve(model := quantize(model))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        serve(quantize_experts(model))
+        serve(quantize(quantize_experts(converted("experts")[0])))
+    assert not [each for each in caught if "quantize_experts" in str(each.message)]
 
 
 def test_the_dial_tells_of_a_quantiser_that_went_unseen():

@@ -48,7 +48,7 @@ def test_it_is_saved_in_int8_with_its_dial_and_stock_loaders_refuse_it(name, tmp
     model, tokens = MODELS[name](), text()["input_ids"]
     model.save_pretrained(tmp_path)  # The int8 model is saved over this one.
     quantize_experts(model).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"bidroute\.hf\.from_pretrained"):
+    with pytest.raises(RuntimeError, match="mismatched"):
         tf.AutoModelForCausalLM.from_pretrained(tmp_path)
     fresh = type(model)(copy.deepcopy(model.config)).eval()
     twins = bidroute.hf.from_pretrained(tmp_path), bidroute.hf.restore(fresh, tmp_path)

@@ -40,9 +40,12 @@ def current(state_dict: State, model: nn.Module | None = None) -> dict[str, Tens
 
 
 def side_file(notes: Mapping[str, str], tensors: State) -> tuple[dict[str, Tensor], Any, bool]:
-    """What a `SIDE_FILE` holds: routing, samples of its stock weights, and whether the dial held."""
+    """A `SIDE_FILE`'s routing, its samples of the stock weights, and whether its dial held."""
     found = json.loads(notes["bidroute"])
-    return {key: tensors[key] for key in found["state"]}, found["samples"], found["dial_holds"]
+    # A converted MLP's own bias follows from the stock one, whose name it has.
+    biases = {f"{name}.bias" for name, each in records.read_all(tensors).items() if "ups" in each}
+    routing = {key: tensors[key] for key in found["state"] if key not in biases}
+    return routing, found["samples"], found["dial_holds"]
 
 
 def mixture_of_format_1(
@@ -81,7 +84,7 @@ def _converted_mlp(
     """It becomes a `SplitMLP` if stock linear layers can hold its weights, else a `StackedMLP`."""
     key, prefix = f"{name}.mixture.{KEY}", f"{name}.mixture.experts."
     inner, experts = records.read(state[key]), under(state, prefix)
-    order, bias = outer.get("order"), state.pop(f"{name}.bias", None)
+    order, bias = outer.get("order"), state.get(f"{name}.bias")
     stock: dict[str, Tensor] | None = None
     if experts.keys() == {"down_bias"}:  # from a side file
         stock = {}
@@ -89,11 +92,12 @@ def _converted_mlp(
         order = order or _any_order(experts["down"])
         names = [*(absolute(up, name) for up in outer["ups"]), name]
         stock = _joined(experts, bias, order, {n: _linear(model, n) for n in names})
+        if stock is not None:
+            del state[f"{name}.bias"]
     if stock is None:
         record = {"kind": "StackedMLP", "format": 3, "needs": outer["ups"]}
         # Format 1 trained every bias, so its optimizers' states count them.
         state[f"{name}.{KEY}"] = records.write(record | {"all_biases": outer["format"] == 1})
-        state |= {} if bias is None else {f"{name}.bias": bias}
         return
     for gone in f"{name}.{KEY}", *(prefix + each for each in experts.keys() - {"down_bias"}):
         del state[gone]
@@ -165,7 +169,7 @@ def _joined(
 def _swapped_block(
     state: dict[str, Tensor], name: str, record: dict[str, Any], model: nn.Module
 ) -> None:
-    """Format 1's stand-in for a block becomes that block, with a gate whose bids are the weights."""
+    """It becomes the stock block again, with a gate whose bids are the router's weights."""
     old = {key: state.pop(f"{name}.{key}") for key in under(state, f"{name}.")}
     up, down, k = old["experts.up"], old["experts.down"], record["router"]["k"]
     zeros = partial(old["router.price"].new_zeros, dtype=torch.float32)

@@ -103,7 +103,7 @@ def _checked(module: Recorded, state: dict[str, Any], prefix: str) -> dict[str, 
         )
     if record["format"] == 1:
         migration.mixture_of_format_1(module, record, state, prefix)
-        state[prefix + KEY] = records.write(record)
+        state[prefix + KEY] = records.write(record, len(module.get_buffer(KEY)))
     return record
 
 

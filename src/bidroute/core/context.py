@@ -22,8 +22,8 @@ from bidroute._torch import in_checkpoint, tree_map_only
 from bidroute._utils.passes import exporting_in_python, recomputing
 from bidroute._utils.reruns import PerCall, Repeated
 from bidroute._utils.threads import PerTask
+from bidroute.core.auction import Routing
 from bidroute.core.padding import Side
-from bidroute.routers import Routing
 
 _CHECKPOINTED = (
     "A checkpointed pass runs again in backward, where the price of a bidroute.budget block or of "

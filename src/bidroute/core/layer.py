@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from bidroute._utils.tensors import constant
 from bidroute.checkpoint.recorded import Recorded
-from bidroute.core.auction import Routing, Terms, relative_costs
+from bidroute.core.auction import Auction, Routing, Terms, relative_costs
 from bidroute.core.context import Decision, PassContext
 from bidroute.core.padding import real_items
-from bidroute.routers import Auction
 
 
 class Bill(NamedTuple):

@@ -101,7 +101,8 @@ _warned: WeakSet[nn.Module] = WeakSet()
 def in_float(module: nn.Module) -> bool:
     """Whether `module` is stacked MLP experts, ours or transformers', that aren't int8 yet."""
     stacked = getattr(module, "is_feed_forward", False) or on_the_interface(module)
-    return stacked and int8_of(module) is None and not getattr(module, "sources", ())
+    sources = getattr(module, "sources", ())
+    return stacked and not any(map(quantizers.changed, sources)) and int8_of(module) is None
 
 
 def warn_of_float_experts(model: nn.Module) -> None:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from bidroute.checkpoint import migration, records
+from bidroute.checkpoint.placeholders import placeholders_in
 from bidroute.checkpoint.recorded import Recorded
 from bidroute.checkpoint.records import baked_in
 from bidroute.hf.files import HUB_OPTIONS, Checkpoint
@@ -93,7 +94,8 @@ def whole_state(
     own = model.state_dict(keep_vars=True)
     if not baked_in(own):  # A model without masks takes the values that they gave.
         state = {key: t for key, t in state.items() if ".parametrizations." not in key}
-    state |= _entries(model, loaded or [])
+    reserved = placeholders_in(state)  # On disk, transformers doesn't look at their shapes.
+    state |= {k: t for k, t in _entries(model, loaded or []).items() if k not in reserved}
     # transformers saves one of the names of a tied weight, and nothing that the model computes.
     known = {id(tensor): state[key] for key, tensor in own.items() if key in state}
     known |= {id(own[key]): own[key] for key in model._keys_to_ignore_on_save or () if key in own}

@@ -13,12 +13,12 @@ from bidroute._utils.probes import evaluating
 from bidroute._utils.progress import say
 from bidroute.hf.frontends import Frontend, frontend
 from bidroute.hf.recorder import Batch, generate_again, generates, recording, written_logits
-from bidroute.judging import Comparison
 from bidroute.pricing.dial import budget, dial_of
 from bidroute.search import comparison, speedup
 from bidroute.search.bench import Trial
 from bidroute.search.comparison import checked_trial
 from bidroute.search.plan import OutOfTime
+from bidroute.search.report import Comparison
 from bidroute.search.speedup import TIME_LIMIT, check_request
 
 _MOST_SAMPLES = 6000

@@ -5,7 +5,7 @@ Each wrapper changes nothing for a model without our layers. `unwrap` takes them
 - PEFT's choice of an adapter's entries cannot be told of the prices.
 - PEFT's `inject_adapter`: an adapter on an MLP must see only the winners' units, and one on the
   experts needs them in stacks.
-- `Trainer`'s two loaders miss every key that `save_pretrained` has renamed, and format 2's side file.
+- `Trainer`'s two loaders miss every key that `save_pretrained` renames, and format 2's side file.
 - sentence-transformers' trainers load through a stock model, which drops the routing.
 """
 

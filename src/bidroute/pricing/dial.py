@@ -41,7 +41,7 @@ class _Reading(NamedTuple):
         low, high = self.budgets[0], self.budgets[-1]
         check_reach("compute", budget, low, high, self.all_priced)
         # The ends hold for any data, also for bids beyond those that calibration saw.
-        if budget > high - _ROUNDING:
+        if budget > min(high, 1) - _ROUNDING:
             return 0.0
         if budget <= low:
             return MAX_PRICE
@@ -60,7 +60,7 @@ def _graph_prices(dials: Tensor, budget: Tensor) -> Tensor:
     shares = ((budget - budgets[..., :-1]) / widths.clamp(min=1e-12)).clamp(0, 1)
     prices: Tensor = (log_prices[..., :1] + (shares * rises).sum(-1, True)).exp().float()
     prices = prices.where(budget > budgets[..., :1], MAX_PRICE)
-    return prices.where(budget <= budgets[..., -1:] - _ROUNDING, 0).flatten()
+    return prices.where(budget <= budgets[..., -1:].clamp(max=1) - _ROUNDING, 0).flatten()
 
 
 def set_compute(model: nn.Module, compute: float) -> None:

@@ -18,7 +18,7 @@ from bidroute.routes.losses import distances
 from bidroute.routes.route import Layers
 from bidroute.routes.task import Task
 
-# Logs of factors on a route's bids. At the ends it gives all that it can before the others, or after.
+# Logs of factors on a route's bids. At the ends it gives all it can first, or last.
 _FIRST, _LAST = -25.0, 25.0
 _RATES = _LAST, 3.0, 1.5, 0.0, -1.5, -3.0, _FIRST
 # Another route takes more time for its FLOPs, so it must bring the distance below this share.

@@ -87,7 +87,7 @@ def gradients_of(loss: Tensor, parameters: list[Tensor]) -> Gradients:
 
 
 def distil(task: Task, group: Group, steps: int, price: float) -> None:
-    """Train a `group` to keep the model's output. The `price` starts here, and follows the budget."""
+    """Train a `group` to keep the model's output. The `price` then follows the budget."""
     model, market, total = task.model, Market(task.model), 0.0
 
     def gradients(step: int, batch: Any, parameters: list[Tensor]) -> Gradients:

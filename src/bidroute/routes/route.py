@@ -1,6 +1,6 @@
 """The protocol of a route: a way to spend less on a trained model.
 
-A route is a `Route`, which finds places and fits bids, and an `AddedLayer`, which runs in one place.
+A `Route` finds places and fits bids, and an `AddedLayer` runs in each place.
 """
 
 import warnings
@@ -45,7 +45,7 @@ class AddedLayer(RoutedLayer):
 
     @classmethod
     def from_saved(cls, model: nn.Module, name: str, record: dict[str, Any]) -> Self:
-        """An unloaded layer for this place in `model`, which may have another head than was saved."""
+        """An unloaded layer for this place in `model`, which may have another head now."""
         options = {key: value for key, value in record.items() if key not in ("kind", "format")}
         return cls(**options).to(device_of(host_of(model, name)))
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from bidroute.judging import Row
+from bidroute.search.report import Row
 
 _MOST_ROWS = 6
 _CLOSE = 0.02  # budgets

@@ -10,7 +10,6 @@ from torch import nn
 from bidroute._utils import checks
 from bidroute._utils.batches import Batches, Forward, call
 from bidroute._utils.probes import copy_sharing, evaluating
-from bidroute.judging import Comparison
 from bidroute.pricing import budget, set_compute
 from bidroute.pricing.dial import dial_of
 from bidroute.pricing.market import priced_market
@@ -21,6 +20,7 @@ from bidroute.runtimes.runtime import Calls
 from bidroute.search.bench import Bench, Trial, resolved
 from bidroute.search.judge import Metric
 from bidroute.search.measures import KINDS
+from bidroute.search.report import Comparison
 
 _BUDGETS = (0.25, 0.5, 0.75)
 

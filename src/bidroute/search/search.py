@@ -13,7 +13,6 @@ from bidroute._utils.batches import Batches, Forward
 from bidroute._utils.probes import copy_sharing
 from bidroute._utils.progress import say
 from bidroute.core.auction import Auction
-from bidroute.judging import Row
 from bidroute.pricing import set_compute
 from bidroute.pricing.calibration import find_dial, find_price, floor_of
 from bidroute.pricing.dial import dial_of
@@ -29,6 +28,7 @@ from bidroute.search.budgets import search
 from bidroute.search.measures import OF_ODDS
 from bidroute.search.plan import Clock, Workload
 from bidroute.search.races import savings
+from bidroute.search.report import Row
 
 _WORTHWHILE = 1.1
 # What would be a good outcome, at which a route must save time to be tried at all.

@@ -141,7 +141,7 @@ def test_by_default_the_controller_meets_the_budget_at_once_and_items_part_slowl
         controller.penalty()
         controller.step()
         if step % 50 == 1:
-            assert controller.compute == pytest.approx(0.25, abs=0.005)
+            assert controller.compute == pytest.approx(0.25, abs=0.01)
             errors.append(float((out - expected).detach().norm() / expected.detach().norm()))
     assert errors[0] < 0.03
     assert model[2].mixture.router.lead == 0

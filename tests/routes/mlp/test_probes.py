@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bidroute import convert, restore, set_compute
 from bidroute.kernels.activations import activation_between
+from bidroute.routes.mlp.stacked import stack_experts
 
 
 def quickly(model, x):
@@ -51,10 +52,7 @@ def test_hidden_dropout_keeps_its_mean_and_spread_and_is_saved(build):
     model = restore(build(), quickly(copy.deepcopy(stock), x).state_dict())
     ours, theirs = (torch.std_mean(each(x[:1].expand(8000, 8)), 0) for each in (model, stock))
     assert_close(ours, theirs, rtol=0.06, atol=0.01)
-    for module in model.modules():  # as preference tuning does
-        if isinstance(module, nn.Dropout):
-            module.p = 0
-    assert_close(model(x), stock.eval()(x))
+    assert_close(model.eval()(x), stock.eval()(x))
 
 
 def test_with_dropout_on_only_winners_count_and_learn():
@@ -64,7 +62,10 @@ def test_with_dropout_on_only_winners_count_and_learn():
     for training in True, False:
         out = model.train(training)(x)
         results.append(
-            (out, torch.autograd.grad(out.sum(), [*model[-1].mixture.experts.parameters()]))
+            (
+                out,
+                torch.autograd.grad(out.sum(), [p for p in model.parameters() if p.requires_grad]),
+            )
         )
     assert_close(*results, atol=1e-4, rtol=1e-4)
 
@@ -127,7 +128,7 @@ def test_each_weight_stays_as_trainable_as_it_was():
     model = mlp()
     model[0].weight.requires_grad_(False)
     model[2].bias.requires_grad_(False)
-    layer = quickly(model, torch.randn(64, 8))[2]
+    layer = stack_experts(quickly(model, torch.randn(64, 8)))[2]
     flags = {name: p.requires_grad for name, p in layer.mixture.experts.named_parameters()}
     assert flags == {"up": False, "up_bias": True, "down": True, "down_bias": False}
     assert not layer.bias.requires_grad

@@ -218,7 +218,8 @@ def test_a_model_with_no_mlp_is_refused():
 def test_stand_ins_learn_only_from_a_wide_output_and_keep_full_compute_exact(outputs, learns):
     original, x = nn.Sequential(Own(), nn.Linear(16, outputs)).eval(), torch.randn(256, 16)
     short, long = (quickly(copy.deepcopy(original), x, steps=steps) for steps in (2, 30))
-    assert torch.equal(short[0].narrow.bias, long[0].narrow.bias) != learns
+    stand_ins = (model[0].narrow.mixture.experts.down_bias for model in (short, long))
+    assert torch.equal(*stand_ins) != learns
     set_compute(long, 1)
     assert_close(long(x), original(x))
 

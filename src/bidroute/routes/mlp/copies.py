@@ -44,7 +44,7 @@ class CopyRouter(BiddingRouter):
     """A `BiddingRouter` whose `scale` best experts start with a lead, which a controller wears off.
 
     At a mean of one copy an item, one item can win two only if another gets part of one, whose
-    output is then far off. With the lead, every item starts on one whole copy, and they part slowly.
+    output is then far off. With the lead, every item starts on one copy, and they part slowly.
 
     Attributes:
         lead: The log of a factor on those experts' bids.

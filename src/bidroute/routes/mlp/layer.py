@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from bidroute._torch import children_of, hooks_of, in_dispatch_mode, parameters_of
 from bidroute._utils import optimizers
-from bidroute._utils.hooks import watched
+from bidroute._utils.hooks import watched, watched_in_backward
 from bidroute._utils.options import build
 from bidroute._utils.passes import recomputing
 from bidroute._utils.progress import say
@@ -32,8 +32,8 @@ LARGE = 32  # hidden units of an expert
 class SplitMLP(AddedLayer, MixtureOfExperts):
     """The child `mixture` of an MLP's down projection. Its experts are slices of that MLP.
 
-    It wraps the `forward` of the linear layers. As a rule an up projection only keeps its input, and
-    returns no features, so the model's own activation costs nothing. The down projection then runs
+    It wraps the `forward` of the linear layers. As a rule an up projection only keeps its input,
+    and returns no features, so the model's activation costs nothing. The down projection then runs
     the winners. That works even where two modules hold half of the MLP each.
 
     Where someone needs the hidden units, as a hook or an adapter does, the MLP runs as it always
@@ -186,8 +186,11 @@ class SplitMLP(AddedLayer, MixtureOfExperts):
         ):
             cause = "an adapter is on its linear layers"
         elif not experts.readable():
-            cause = "its weights are quantised, offloaded, sharded or of two dtypes"
-        elif watched(site.before, site.after):
+            cause = (
+                "its weights are quantised, offloaded, sharded or of two dtypes. For int8, call "
+                "bidroute.quantize_experts(model)"
+            )
+        elif watched(site.before, site.after) or watched_in_backward(site.after):
             cause = "a hook looks at its hidden units"
         else:
             return True

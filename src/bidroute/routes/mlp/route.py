@@ -44,8 +44,8 @@ class MLPRoute(Route):
     def fit(self, task: Task, layers: Layers) -> None:
         """Beside the bids, it trains the constants that stand in for skipped experts.
 
-        Each starts as its expert's mean output, but an expert is skipped when its output is unusually
-        small. In the `tune_steps` that follow, the experts' weights train too.
+        Each starts as its expert's mean output, but an expert is skipped when its output is
+        unusually small. In the `tune_steps` that follow, the experts' weights train too.
         """
         steps, groups = task.steps + task.tune_steps, []
         if main_tensor(task.run(task.batches.sample(1)[0])).shape[-1] >= _MIN_OUTPUTS:
