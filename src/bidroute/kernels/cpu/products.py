@@ -53,19 +53,7 @@ _RESULT = _STAGE + _WORD * DEPTH * LANES
 SCRATCH = _RESULT + _WORD * ROWS * WIDTH
 
 Row = tuple[Vector, Vector]  # of a tile or a panel
-
-
-class Fetch(NamedTuple):
-    """The lines that a tile fetches as it goes, one for each word."""
-
-    address: Address
-    pace: int  # LINE, or 0 to fetch nothing new
-    lines: int  # in a piece
-    done: int  # lines of the first piece lie before `address`
-    gap: int  # bytes between pieces
-
-
-Operands = tuple[Matrix, Matrix, Matrix, bool, Fetch]
+Operands = tuple[Matrix, Matrix, Matrix, bool, tuple[Address, int]]
 
 
 class Advice(NamedTuple):
@@ -88,6 +76,7 @@ def Hints(few: bool, cold: bool, upcoming: Address) -> Advice:
 def multiply(a: Matrix, b: Matrix, out: Matrix, add: bool, hints: Advice, scratch: Address) -> None:
     """Write or `add` `a @ b` to `out`, with `SCRATCH` bytes. `b` has dense rows or columns."""
     check(a.width == b.height and a.height == out.height <= ROWS and b.width == out.width <= WIDTH)
+    check(a.height <= FEW or not hints.few)
     few = hints.few and b.step != b.size
     # Tiles write whole vectors of float32.
     direct = out.size == FLOAT32 and out.width % LENGTH == 0 and not few
@@ -153,9 +142,11 @@ def _tiles(
     """`a @ panel`. Meanwhile it fetches `size` upcoming bytes from `ahead` on, a line a word."""
     for row in range(0, a.height, HEIGHT):
         fetched = row // HEIGHT * panel.height * LINE
-        fetch = Fetch(panel.address, 0, panel.height, 0, 0)
-        if fetched < size:
-            fetch = _fetch(hints, ahead + fetched, panel.height)
+        fetch = panel.address, 0
+        if fetched < size and hints.length == hints.pitch:
+            fetch = hints.upcoming + (ahead + fetched), LINE
+        elif fetched < size:
+            _fetch_pieces(hints, ahead + fetched, ahead + min(fetched + panel.height * LINE, size))
         if hints.cold:
             for later in range(row + HEIGHT, min(row + 2 * HEIGHT, a.height)):
                 address = at(a, later, 0)
@@ -169,12 +160,14 @@ def _tiles(
 
 
 @inlined
-def _fetch(hints: Advice, offset: int, words: int) -> Fetch:
-    if hints.length == hints.pitch:
-        return Fetch(hints.upcoming + offset, LINE, words, 0, 0)
-    lines, (piece, inside) = pieces(hints.length, LINE), divmod(offset, hints.length)
-    address = hints.upcoming + (piece * hints.pitch + inside)
-    return Fetch(address, LINE, lines, inside // LINE, hints.pitch - lines * LINE)
+def _fetch_pieces(hints: Advice, start: int, stop: int) -> None:
+    """Fetch that span of the upcoming bytes. A tile's loop has no time to step over the gaps."""
+    piece, inside = divmod(start, hints.length)
+    for _ in range(start, stop, LINE):
+        prefetch(hints.upcoming + (piece * hints.pitch + inside))
+        inside += LINE
+        if inside >= hints.length:
+            piece, inside = piece + 1, 0
 
 
 @inlined
@@ -193,7 +186,7 @@ def _smallest_tile(operands: Operands, paired: bool) -> None:
 
 @inlined
 def _tile(operands: Operands, height: int, wide: bool, paired: bool) -> None:
-    a, panel, out, add, (ahead, pace, lines, done, gap) = operands
+    a, panel, out, add, (ahead, pace) = operands
     # Past its last row, a tile repeats that one.
     last = a.height - 1
     a0, a1, a2 = at(a, 0, 0), at(a, min(1, last), 0), at(a, min(2, last), 0)
@@ -203,15 +196,14 @@ def _tile(operands: Operands, height: int, wide: bool, paired: bool) -> None:
             vectors.prefetch_to_write(at(out, row, 0) + offset)
     s0 = s1 = s2 = s3 = s4 = s5 = splat(0), splat(0)
     step = 2 * a.step if paired else a.step
-    for first in range(-done, panel.height, lines):
-        for word in range(max(first, 0), min(first + lines, panel.height)):
-            address, k = panel.address + word * panel.stride, word * step
-            b = vectors.read(address), vectors.read(address + _WORD * LENGTH)
-            prefetch(ahead + word * pace)
-            s0, s1 = _add(s0, a0 + k, b, paired), _add(s1, a1 + k, b, paired)
-            s2, s3 = _add(s2, a2 + k, b, paired), _add(s3, a3 + k, b, paired)
-            s4, s5 = _add(s4, a4 + k, b, paired), _add(s5, a5 + k, b, paired)
-        ahead = ahead + gap
+    stride = panel.stride if height <= FEW else _WORD * WIDTH  # A constant is quicker.
+    for word in range(panel.height):
+        address, k = panel.address + word * stride, word * step
+        b = vectors.read(address), vectors.read(address + _WORD * LENGTH)
+        prefetch(ahead + word * pace)
+        s0, s1 = _add(s0, a0 + k, b, paired), _add(s1, a1 + k, b, paired)
+        s2, s3 = _add(s2, a2 + k, b, paired), _add(s3, a3 + k, b, paired)
+        s4, s5 = _add(s4, a4 + k, b, paired), _add(s5, a5 + k, b, paired)
     # Sums that are never written are never computed.
     _write(out, 0, s0, add, wide)
     _write(out, 1, s1, add, wide)
