@@ -43,4 +43,4 @@ def masked(job: Job) -> Tensor:
 
 def _side_by_side(x: Tensor, up: Tensor, bias: Tensor | None) -> Tensor:
     pre = F.linear(x, up.flatten(0, 1), None if bias is None else bias.flatten())
-    return pre.unflatten(1, up.shape[:2])
+    return torch.unflatten(pre, 1, up.shape[:2])
