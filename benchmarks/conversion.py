@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 from jsonargparse import auto_cli
 from onnxscript import ir
+from safetensors.torch import load_file
 from tasks import TASKS, Batch, Task
 from text_tasks import TEXT_TASKS
 from timing import hardware, mean_milliseconds, table
@@ -22,6 +23,7 @@ import bidroute
 import bidroute.hf
 from bidroute import onnx
 from bidroute._utils.probes import copy_sharing
+from bidroute.checkpoint.records import read_all
 from bidroute.onnx.files import write
 from bidroute.pricing.dial import dial_of
 from bidroute.routes.registry import route_of
@@ -168,7 +170,8 @@ def main(
         print(f"speed_up took {time.perf_counter() - start:.0f} s")
         ours.save_pretrained(out / "model")
     models = {"stock": stock}
-    if (out / "model" / "routing").exists():
+    weights = out / "model" / "model.safetensors"
+    if weights.exists() and read_all(load_file(weights)):
         models["ours"] = ours = bidroute.hf.from_pretrained(out / "model")
         print(f"Ours has {route_of(ours)} at compute {dial_of(ours)[1]:.2f}.")
 

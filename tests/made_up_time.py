@@ -18,7 +18,7 @@ def clock(monkeypatch):
         if torch.compiler.is_compiling():
             return
         if isinstance(module, nn.Linear):
-            clock.time += clock.rate * output.numel() * args[0].shape[-1]
+            clock.time += clock.rate * output.numel() * args[0].size(-1)
         elif isinstance(module, FeedForwardExperts):
             each = module.measure(args[0].new_empty(1, module.dim))[0] / 2
             clock.time += clock.rate * int(args[1].sum()) * each + clock.overhead(module)

@@ -10,6 +10,9 @@ import sample_data
 import transformers as tf
 from architectures import DENSE, IMAGE
 from PIL import Image
+from safetensors.torch import load_file
+
+from bidroute.checkpoint.records import read_all
 
 pytestmark = pytest.mark.own_device
 TEXTS = ["a good film", "NA", "bad, and «dull»"]
@@ -67,7 +70,7 @@ def test_a_model_is_sped_up_saved_and_compared(name, tmp_path):
         tf.BertTokenizer({w: i for i, w in enumerate(words)}, **names).save_pretrained(stock)
         (data := data / "lines.txt").write_text("a good film\ngood\n" * 15)
     convert_pretrained.main(str(stock), str(data), max_loss=0.3, time_limit=1e5, out=tmp_path)
-    assert (tmp_path / "model" / "routing").is_dir()
+    assert read_all(load_file(tmp_path / "model" / "model.safetensors"))
     assert (tmp_path / "table.txt").read_text(encoding="utf-8").split()[:3] == [
         "route",
         "compute",

@@ -1,14 +1,16 @@
 """What each format has saved opens with the same outputs.
 
 The releases themselves wrote the files, by running `fixtures` and `kinds_of_files`: format 1 is
-commit d758fe6, and format 2 is bdcd77c.
+commit d758fe6, and format 2 is bdcd77c. `stacks_of_format_2` ran at b09bca6, which still had it.
 """
 
 import copy
 from pathlib import Path
 
 import fixtures
+import peft
 import pytest
+import stacks_of_format_2
 import torch
 import torch.distributed.checkpoint as dcp
 from builders import assert_same
@@ -123,3 +125,41 @@ def test_each_kind_of_file_opens_with_the_same_outputs_costs_and_dial(name):
     saved = load_file(folder / "expected.safetensors")
     expected = {key.split(": ")[1]: t for key, t in saved.items() if key.startswith(f"{name}: ")}
     assert_close(behaviour(kind.load(folder / name), kind), expected, atol=1e-4, rtol=1e-4)
+
+
+STACKS = Path(__file__).parent / "saved" / "format-2-stacks"
+
+
+def assert_as_saved(name, actual):
+    assert_close(actual, load_file(STACKS / "expected.safetensors")[name], atol=1e-4, rtol=1e-4)
+
+
+def test_large_experts_with_spare_places_keep_their_stacks():
+    model = bidroute.hf.from_pretrained(STACKS / "wide")
+    assert_as_saved("wide", model(TOKENS.flip(1)).logits)
+    assert model.get_parameter("model.layers.0.mlp.down_proj.mixture.experts.up").shape[0] == 7
+    set_compute(model, 0.3)
+
+
+def test_an_adapter_on_the_experts():
+    base = bidroute.hf.from_pretrained(STACKS / "base")
+    model = peft.PeftModel.from_pretrained(base, STACKS / "adapter")
+    assert_as_saved("adapter", model(TOKENS.flip(1)).logits)
+
+
+@pytest.mark.parametrize("way", ["restore", "load_state_dict"])
+@pytest.mark.parametrize("stacked", [True, False])
+def test_an_optimizer_goes_on_after_the_step_in_the_docs_and_else_names_it(way, stacked):
+    weights, state = torch.load(STACKS / "run.pt", weights_only=True)
+    if way == "restore":
+        model = restore(mlp(), weights)
+    else:
+        (model := stacks_of_format_2.converted(mlp(), X, 5)).load_state_dict(weights)
+    optimizer = torch.optim.Adam((bidroute.stack_experts(model) if stacked else model).parameters())
+    optimizer.load_state_dict(state)
+    if stacked:
+        stacks_of_format_2.step(model, optimizer)
+        assert_as_saved("run", model(X))
+    else:
+        with pytest.raises(RuntimeError, match="stack_experts"):
+            stacks_of_format_2.step(model, optimizer)

@@ -3,7 +3,7 @@
 import pytest
 import sweep
 
-from bidroute.routes.mlp.trial import masks
+from bidroute.core import masks
 
 pytestmark = pytest.mark.own_device
 

@@ -33,7 +33,7 @@ OF_OTHER_LIBRARIES = {
     "routes/gates/interface.py": {"_apply_gate", "_experts_implementation"},
     "hf/frontends.py": {"_batch_size"},
     "hf/loader.py": {"_keys_to_ignore_on_save"},
-    "hf/saving.py": {"_keys_to_ignore_on_save", "_upload_modified_files"},
+    "hf/wrappers.py": {"_load_with_module_classes"},
     "onnx/settings.py": {"_DEFAULT_REWRITE_RULES"},
 }
 
@@ -66,7 +66,7 @@ def test_no_other_module_uses_or_overrides_a_private_name_of_torch():
         path.relative_to(SOURCE).as_posix(): ast.parse(path.read_bytes())
         for path in SOURCE.rglob("*.py")
     }
-    hooks = {"_before_loading", "_after_saving", "_after_moving"}
+    hooks = {"_before_loading", "_after_saving", "_after_moving", "_derived"}
     del trees["_torch.py"]
     ours = private(name for tree in trees.values() for name in defined_in(tree)) | hooks
     assert ours & {*dir(nn.Module()), *dir(torch.Tensor)} == set()

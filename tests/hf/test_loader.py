@@ -228,7 +228,7 @@ def test_an_offloaded_model_runs_and_saves(tmp_path, kind):
     assert all(
         p.is_meta
         for p in loaded.model.layers[1].mlp.parameters()
-        if p.ndim == 3 or kind == "converted" and p.requires_grad
+        if p.ndim == 3 or (kind == "converted" and p.requires_grad)
     )
     loaded.save_pretrained(tmp_path / "second")
     again = bidroute.hf.from_pretrained(tmp_path / "second")
@@ -384,3 +384,38 @@ def test_a_plain_dense_save_has_no_entry_of_ours(tmp_path):
     assert_close(dense(**batch).logits[real], model(**batch).logits[real], atol=1e-4, rtol=1e-4)
     with pytest.raises(ValueError, match="no stock form"):
         bidroute.stock_model(llama("by hand"))
+
+
+@pytest.mark.parametrize("change", ["upcycle", "convert"])
+def test_sentence_transformers_ends_with_its_best_model(change, tmp_path):
+    import datasets
+    import sentence_transformers as st
+    from sentence_transformers.sentence_transformer import losses, modules
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh"]
+    tf.BertModel(tf.BertConfig(**TEXT)).save_pretrained(tmp_path / "bert")
+    tf.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(tmp_path / "bert")
+    parts = modules.Transformer(str(tmp_path / "bert")), modules.Pooling(16), modules.Dense(16, 4)
+    model = st.SentenceTransformer(modules=list(parts), device="cpu")
+    if change == "upcycle":
+        bidroute.upcycle(parts[0].auto_model, [text()])
+    else:
+        convert(parts[0].auto_model, [text()], target_compute=0.5, steps=2)
+    pairs = {"a": ["a b", "c d", "e f", "g h"], "b": ["b c", "d e", "f g", "h a"]}
+    data, states = datasets.Dataset.from_dict(pairs), []
+
+    class Scores(tf.TrainerCallback):
+        def on_evaluate(self, *args, metrics, **kwargs):
+            metrics["eval_score"] = -len(states)  # The first is the best.
+            states.append(snapshot(model))
+
+    options = {"max_steps": 3, "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1}
+    options |= {"load_best_model_at_end": True, "metric_for_best_model": "score"}
+    arguments = st.SentenceTransformerTrainingArguments(
+        str(tmp_path), learning_rate=0.01, use_cpu=True, report_to=[], **options
+    )
+    loss = losses.MultipleNegativesRankingLoss(model)
+    trainer = st.SentenceTransformerTrainer(model, arguments, data, data, loss, callbacks=[Scores])
+    trainer.train()
+    assert any(not torch.equal(t, states[-1][key]) for key, t in states[0].items())
+    assert_same(snapshot(model), states[0])

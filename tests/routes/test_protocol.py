@@ -96,7 +96,8 @@ def test_it_shares_one_price_with_a_route_of_ours(monkeypatch):
     options = {"route": ["branches", "experts"], "steps": 3, "layers": ["mlp"]}
     model = convert(Mixed(), batches(), target_compute=0.5, **options)
     assert route_of(model) == "branches+experts"
-    assert compute(model, x := torch.cat(batches())) == pytest.approx(0.5, abs=0.03)
+    x = torch.cat(batches())
+    assert compute(model, x) == pytest.approx(0.5, abs=0.03)
     assert_same(restore(Mixed(), model.state_dict())(x), model(x))
 
 

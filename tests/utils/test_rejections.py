@@ -66,18 +66,18 @@ def speed_up(model, route):
 @pytest.mark.parametrize(
     ("broken", "call"),
     [
-        ("layers.mixture.refuse_recording", lambda m: convert(m, "experts")),
-        ("layers.mixture.refuse_recording", lambda m: speed_up(m, "experts")),
-        ("conversion.vetting._of_every_size", lambda m: convert(m, "experts")),
-        ("conversion.padding.pad", lambda m: convert(m, "experts")),
-        ("conversion.repadding._cut", lambda m: convert(m, "experts")),
-        ("conversion.repadding.replace", lambda m: convert(m, "tokens")),
-        ("layers.tokens.blocks.Block.unwrap", lambda m: convert(m, "tokens")),
-        ("layers.tokens.blocks.Block.unwrap", lambda m: speed_up(m, "tokens")),
-        ("layers.tokens.costs.nested_flops", lambda m: convert(m, "tokens")),
-        ("conversion.planning._divided", lambda m: speed_up(m, "tokens")),
-        ("judging.judge.answers", lambda m: convert(m, "experts", batches=10)),
-        ("experts.feed_forward.FeedForwardExperts._stacks", lambda m: convert(m, "experts")),
+        ("moe.mixture.refuse_recording", lambda m: convert(m, "experts")),
+        ("moe.mixture.refuse_recording", lambda m: speed_up(m, "experts")),
+        ("routes.mlp.probes._of_every_size", lambda m: convert(m, "experts")),
+        ("routes.padding.pad", lambda m: convert(m, "experts")),
+        ("routes.masked_calls._cut", lambda m: convert(m, "experts")),
+        ("routes.masked_calls.replace", lambda m: convert(m, "tokens")),
+        ("routes.tokens.blocks.Block.unwrap", lambda m: convert(m, "tokens")),
+        ("routes.tokens.blocks.Block.unwrap", lambda m: speed_up(m, "tokens")),
+        ("routes.tokens.costs.nested_flops", lambda m: convert(m, "tokens")),
+        ("search.plan._divided", lambda m: speed_up(m, "tokens")),
+        ("search.judge.answers", lambda m: convert(m, "experts", batches=10)),
+        ("routes.mlp.slices.SlicedExperts._stacks", lambda m: convert(m, "experts")),
     ],
 )
 def test_an_error_in_our_own_code_surfaces_as_itself(broken, call, kind, monkeypatch):
@@ -104,10 +104,10 @@ def test_a_typo_of_ours_on_a_module_is_not_the_models_fault(monkeypatch):
 def test_a_model_that_fails_without_its_linear_layer_is_left_with_the_reason():
     class Peeking(nn.Sequential):
         def forward(self, x):
-            return super().forward(x.to(self[0].weight.dtype))
+            return super().forward(x.to(self[0].weight.dtype)[:, : self[0].in_features])
 
-    with pytest.raises(ValueError, match=r"with it replaced, the model fails.*weight"):
-        bidroute.convert(Peeking(*mlp(48)), [torch.randn(64, DIM)], target_compute=0.5, steps=2)
+    with pytest.raises(ValueError, match=r"with it replaced, the model fails.*in_features"):
+        bidroute.upcycle(Peeking(*mlp(48)), [torch.randn(64, DIM)])
 
 
 def test_a_model_that_cannot_be_copied_converts_unjudged(caplog):

@@ -18,7 +18,7 @@ class FullPrecisionBuffers(Module):
     @override
     def _after_moving(self, before: dict[str, Tensor]) -> None:
         for name, after in self.named_buffers(recurse=False):
-            if after.dtype != before[name].dtype:
+            if after.dtype != before[name].dtype and after.numel():  # An empty one shows a dtype.
                 setattr(self, name, before[name].to(after.device))
 
     @override

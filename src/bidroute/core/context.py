@@ -282,7 +282,7 @@ def _report_backward(key: Tensor, grad: Tensor) -> Tensor:
 
 
 class _Relay(torch.autograd.Function):
-    """The backward of `report` with no operator in forward: selective checkpointing counts those."""
+    """The backward of `report` with no operator in forward: selective checkpoints count those."""
 
     @staticmethod
     def forward(ctx: Any, key: Tensor, term: Tensor, through: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Spreads a model's experts over a mesh."""
 
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -10,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from bidroute._utils.optimizers import retire
+from bidroute._utils.tensors import gathered, sharded
 from bidroute.core.layer import nested_layers, routed_layers
 from bidroute.experts import FeedForwardExperts
 from bidroute.experts.int8 import int8_of
@@ -55,8 +57,18 @@ def shard_experts[Model: nn.Module](model: Model, mesh: DeviceMesh) -> Model:
         layer.experts.__class__ = ShardedExperts
         vars(layer.experts)["home"] = Home(name, layer.router)
     retire(wholes, ExitStack())
+    for module in model.modules():
+        if hasattr(module, "save_pretrained"):
+            vars(module)["save_pretrained"] = partial(_save_gathered, module)
     ddp_hook()
     return model
+
+
+def _save_gathered(model: Any, *args: Any, state_dict: Any = None, **kwargs: Any) -> Any:
+    """transformers cannot write the parts of a tensor. All ranks must call."""
+    state = model.state_dict() if state_dict is None else state_dict
+    whole = {key: gathered(t).cpu() if sharded(t) else t for key, t in state.items()}
+    return type(model).save_pretrained(model, *args, state_dict=whole, **kwargs)
 
 
 @cache

@@ -1,8 +1,8 @@
 """What training passes leave for a controller. This is the life cycle of one step.
 
 1. **Forward.** A layer in train mode hands its `Decision` and its penalty term to its `Account`,
-   through `PassContext`. The account adds the bids to the ledger's `Demand`, and keeps the term. A pass
-   that builds no graph, now or in backward, leaves nothing.
+   through its context. The account adds the bids to the ledger's `Demand`, and keeps the term. A
+   pass that builds no graph, now or in backward, leaves nothing.
 2. **`penalty()`** takes the terms out of every account, and returns their mean.
 3. **Backward** reaches the routers through the terms' own graphs. A compiled graph and a reentrant
    checkpoint cannot hand out such a graph. There the account notes the gradient that reached

@@ -23,6 +23,7 @@ _FIRST, _LAST = -25.0, 25.0
 _RATES = _LAST, 3.0, 1.5, 0.0, -1.5, -3.0, _FIRST
 # Another route takes more time for its FLOPs, so it must bring the distance below this share.
 _WORTHWHILE = 0.97
+_ROUNDING = 1e-6  # Differences below this share of the worst distance mean nothing.
 
 
 def equate(model: nn.Module, leader: Layers, layers: Layers) -> None:
@@ -52,7 +53,7 @@ def find_rate(task: Task, layers: Layers, sample: list[Any]) -> bool:
     found = {rate: distance(rate) for rate in progress(_RATES, len(_RATES), "mixing routes")}
     best = min(found, key=found.__getitem__)
     _boost(layers, best)
-    return found[best] < _WORTHWHILE * found[_LAST]
+    return found[best] + _ROUNDING * max(found.values()) < _WORTHWHILE * found[_LAST]
 
 
 def _boost(layers: Layers, log_factor: float) -> None:

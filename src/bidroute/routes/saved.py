@@ -25,6 +25,7 @@ def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
     It works in place, needs no data, and returns `model`. After an error the model is as it was.
 
     Examples:
+        >>> import torch
         >>> from bidroute import convert
         >>> def build():
         ...     return nn.Sequential(nn.Linear(16, 192), nn.GELU(), nn.Linear(192, 16))
@@ -106,6 +107,7 @@ def stock_model(model: nn.Module) -> nn.Module:
     their own, as after `upcycle` or `quantize_experts`, has no stock form, and raises.
 
     Examples:
+        >>> import torch
         >>> from bidroute import convert
         >>> model = nn.Sequential(nn.Linear(16, 192), nn.GELU(), nn.Linear(192, 16))
         >>> model = convert(model, [torch.randn(512, 16)], target_compute=0.5, steps=10)

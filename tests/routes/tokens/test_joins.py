@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from bidroute.layers import TokenAuction
+from bidroute.routes.route import add_layer
 from bidroute.routes.tokens.blocks import Convention
 from bidroute.routes.tokens.groups import _CALL_TOKENS, _parts
 
@@ -56,9 +57,8 @@ def test_values_and_gradients_match_the_reference(lengths, price, seed):
     convention = Convention("src_key_padding_mask", 2, true_is_real=False, unread="both")
     layers = [TokenAuction(block, convention, 8, index, 2, 9) for index, block in enumerate(blocks)]
     stocks = [block.forward for block in blocks]
-    for layer in layers:
-        layer.link(layers[0])
-        layer.attach(ExitStack())
+    for index, layer in enumerate(layers):
+        add_layer(nn.ModuleList(blocks), f"{index}.token_auction", layer, ExitStack())
         layer.auction.price.fill_(price)
         for parameter in layer.parameters():
             parameter.add_(0.2 * torch.randn_like(parameter))

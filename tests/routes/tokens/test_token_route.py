@@ -431,7 +431,7 @@ def test_the_users_batches_stay_as_they_were_and_a_hopeless_budget_fails_at_once
     x = torch.randn(8, 20, 16)
     convert(Own(), [x], target_compute=0.6, steps=2, route="tokens")
     assert not x.requires_grad
-    with pytest.raises(ValueError, match="only about half"):
+    with pytest.raises(ValueError, match="out of reach"):
         convert(Own(), [x], target_compute=0.1, steps=10**6, route="tokens")
 
 

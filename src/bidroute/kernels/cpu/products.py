@@ -56,7 +56,7 @@ Row = tuple[Vector, Vector]  # of a tile or a panel
 Operands = tuple[Matrix, Matrix, Matrix, bool, tuple[Address, int]]
 
 
-class Advice(NamedTuple):
+class Hints(NamedTuple):
     """How a product may save time."""
 
     few: bool  # The expert has too few rows to repay packing.
@@ -66,14 +66,8 @@ class Advice(NamedTuple):
     pitch: int  # and this far from one's start to the next's.
 
 
-@inlined
-def Hints(few: bool, cold: bool, upcoming: Address) -> Advice:
-    """`Advice` whose upcoming bytes are one piece. Numba ignores a named tuple's defaults."""
-    return Advice(few, cold, upcoming, 0, 0)
-
-
 @linked
-def multiply(a: Matrix, b: Matrix, out: Matrix, add: bool, hints: Advice, scratch: Address) -> None:
+def multiply(a: Matrix, b: Matrix, out: Matrix, add: bool, hints: Hints, scratch: Address) -> None:
     """Write or `add` `a @ b` to `out`, with `SCRATCH` bytes. `b` has dense rows or columns."""
     check(a.width == b.height and a.height == out.height <= ROWS and b.width == out.width <= WIDTH)
     check(a.height <= FEW or not hints.few)
@@ -137,7 +131,7 @@ def _pack_columns(b: Matrix, size: int, panel: Matrix, stage: Address) -> None:
 
 @compiled
 def _tiles(
-    a: Matrix, panel: Matrix, out: Matrix, add: bool, hints: Advice, ahead: int, size: int
+    a: Matrix, panel: Matrix, out: Matrix, add: bool, hints: Hints, ahead: int, size: int
 ) -> None:
     """`a @ panel`. Meanwhile it fetches `size` upcoming bytes from `ahead` on, a line a word."""
     for row in range(0, a.height, HEIGHT):
@@ -160,7 +154,7 @@ def _tiles(
 
 
 @inlined
-def _fetch_pieces(hints: Advice, start: int, stop: int) -> None:
+def _fetch_pieces(hints: Hints, start: int, stop: int) -> None:
     """Fetch that span of the upcoming bytes. A tile's loop has no time to step over the gaps."""
     piece, inside = divmod(start, hints.length)
     for _ in range(start, stop, LINE):

@@ -27,7 +27,7 @@ from bidroute.kernels.cpu.matrices import (
     store,
     store_downward,
 )
-from bidroute.kernels.cpu.products import FEW, ROWS, WIDTH, Advice, Hints, multiply
+from bidroute.kernels.cpu.products import FEW, ROWS, WIDTH, Hints, multiply
 from bidroute.kernels.cpu.slots import Run, Wave, blocks_of, run_at, runs_of
 from bidroute.kernels.cpu.vectors import LENGTH, Address, nowhere, read_real, splat
 
@@ -216,7 +216,7 @@ def _outer_products(share: Share, left: Matrix, right: Matrix, out: Matrix) -> N
                 columns(rows(right, start, height), column, WIDTH),
                 columns(sums, column, WIDTH),
             )
-            multiply(a, b, target, start > 0, Hints(False, False, nowhere()), share.scratch)
+            multiply(a, b, target, start > 0, Hints(False, False, nowhere(), 0, 0), share.scratch)
     if round_later:
         copy(sums, out, False)
     if left.height == 0:
@@ -249,5 +249,5 @@ def _apply(
         upcoming, length, pitch = at(following, row, inside), b.width * b.size, b.stride
     else:
         upcoming, length, pitch = then, b.height * b.size, b.step
-    hints = Advice(run.items.length <= FEW, column == 0, upcoming, length, pitch)
+    hints = Hints(run.items.length <= FEW, column == 0, upcoming, length, pitch)
     multiply(a, columns(b, column, out.width), out, add, hints, share.scratch)

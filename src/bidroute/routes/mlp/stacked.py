@@ -33,9 +33,10 @@ class Handover(nn.Module):
     It returns no features, so the model's own activation and dropout in between cost nothing.
     """
 
-    def __init__(self, inputs: PerThread[Tensor]) -> None:
+    def __init__(self, inputs: PerThread[Tensor], like: Tensor) -> None:
         super().__init__()
         self.inputs = inputs
+        _show_dtype(self, like)
         reserve(self, "weight", 2, ExitStack())
 
     def forward(self, x: Tensor) -> Tensor:
@@ -51,13 +52,12 @@ class StackedMLP(Recorded):
         bias: What is added to their sum.
     """
 
-    weight = None  # T5 looks at its down projection's weight, if there is one.
-
     def __init__(self, mixture: MixtureOfExperts, bias: Tensor, needs: list[str]) -> None:
         super().__init__()
         self.mixture, self.bias, self.needs = mixture, nn.Parameter(bias), needs
         self.inputs: PerThread[Tensor] = PerThread()
         self._move_record(bias.device)
+        _show_dtype(self, bias)
 
     @classmethod
     def install(cls, model: nn.Module, name: str, found: Records, undo: ExitStack) -> None:
@@ -83,7 +83,7 @@ class StackedMLP(Recorded):
             parameter.requires_grad_(trains[key])
         self.bias.requires_grad_(biases[-1])
         for up in ups:
-            replace(model, up, Handover(self.inputs), undo)
+            replace(model, up, Handover(self.inputs, self.bias), undo)
         replace(model, name, self, undo)
         self.places = Places.of(model, [*ups, name])
 
@@ -116,6 +116,11 @@ class StackedMLP(Recorded):
         out: Tensor = self.mixture(x if autocasts(x) else x.to(self.bias.dtype))
         bias = self.bias.to(out.dtype)
         return out + bias if torch.is_grad_enabled() else out.add_(bias)
+
+
+def _show_dtype(module: nn.Module, like: Tensor) -> None:
+    """Some models, as T5, look at a linear layer's weight for its dtype or device."""
+    module.register_buffer("weight", like.detach().new_empty(0), persistent=False)
 
 
 def stack_experts[Model: nn.Module](model: Model) -> Model:

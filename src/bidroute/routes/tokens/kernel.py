@@ -258,7 +258,7 @@ def _carrier(carriers: Matrix, sample: int, token: int) -> int:
 @compiled
 def _linear(share: Share, x: Matrix, weight: Matrix, out: Matrix) -> None:
     """Write `x @ weight.T` to the left of `out`."""
-    hints = Hints(x.height <= products.FEW, False, nowhere())
+    hints = Hints(x.height <= products.FEW, False, nowhere(), 0, 0)
     for first in range(0, weight.height, WIDTH):
         strip = transposed(rows(weight, first, WIDTH))
         multiply(x, strip, columns(out, first, strip.width), False, hints, share.scratch)
