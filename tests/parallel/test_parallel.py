@@ -37,7 +37,7 @@ def trained(results, scenario):
 @every_scenario
 def test_outputs_gradients_norm_and_prices_match_one_process(results, scenario):
     ranks, kind = trained(results, scenario), scenario[2]
-    model = cases.build(kind)
+    model = bidroute.stack_experts(cases.build(kind))  # as sharding does to a converted one
     expected = cases.train(model, model, cases.adam(model), kind, len(ranks))
     assert all(step["norm"] > cases.MAX_NORM for step in expected)
     assert_close(ranks[0]["history"], expected)

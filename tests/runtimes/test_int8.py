@@ -24,7 +24,7 @@ from torchao.quantization import (
 
 from bidroute import budget, calibrate, convert, quantize_experts, restore, set_compute, track
 from bidroute.kernels import KERNELS, feed_forward, grouped
-from bidroute.routes.mlp.dropout import DropoutExperts
+from bidroute.routes.mlp.stacked import DropoutExperts
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 

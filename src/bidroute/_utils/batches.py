@@ -59,6 +59,11 @@ def call(model: nn.Module, batch: Any) -> Any:
         raise
 
 
+def as_tree(value: Any) -> Any:
+    """`value`, with a dict for a mapping such as a tokenizer's, which torch's trees don't enter."""
+    return dict(value) if isinstance(value, Mapping) else value
+
+
 def _unlabelled(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:

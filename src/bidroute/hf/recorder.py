@@ -4,7 +4,7 @@ It wraps `forward` and `generate` for as long as it listens, since their argumen
 to the code that makes them.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers import LogitsProcessorList
 
-from bidroute._torch import tree_map_only
+from bidroute._torch import tree_map, tree_map_only
+from bidroute._utils.batches import as_tree
 from bidroute._utils.wrappers import arguments_of, by_name, wrap_forward
 
 Batch = dict[str, Any]
@@ -148,7 +149,5 @@ def _prompted(model: nn.Module, inputs: Batch, ids: Tensor, prompt: int) -> Batc
 
 def _plain(tree: Any) -> Any:
     """A copy that the model cannot change, and that autograd accepts after inference mode."""
-    if isinstance(tree, Mapping):  # A tokenizer's is no dict.
-        return {name: _plain(value) for name, value in tree.items()}
     with torch.inference_mode(False):
-        return tree_map_only(Tensor, lambda t: t.detach().clone(), tree)
+        return tree_map_only(Tensor, lambda t: t.detach().clone(), tree_map(as_tree, tree))

@@ -20,6 +20,7 @@ from bidroute.core.context import SamplePrices, at_prices
 from bidroute.core.layer import RoutedLayer, nested_layers, routed_layers
 from bidroute.experts.int8 import warn_of_float_experts
 from bidroute.moe.mixture import MixtureOfExperts
+from bidroute.pricing.demand import Curve
 from bidroute.pricing.fingerprint import outgrown
 from bidroute.pricing.market import check_reach, priced_market
 
@@ -129,11 +130,9 @@ def dial_of(model: nn.Module) -> tuple[float, float, float]:
     """The lowest budget, the one that the stored price stands for, and the highest."""
     auction = next(iter(priced_market(model).auctions.values()))
     budgets, log_prices = auction.dial.cpu()
-    dearer = int((log_prices > auction.price.log().cpu()).sum().clamp(1, len(budgets) - 1))
-    (left, right), (above, below) = (t[dearer - 1 : dearer + 1] for t in (budgets, log_prices))
-    share = ((above - auction.price.log().cpu()) / (above - below)).nan_to_num(1).clamp(0, 1)
+    present = float(Curve(log_prices, budgets).compute(auction.price.log().cpu()))
     low, high = float(budgets[0]), min(round(float(budgets[-1]), 5), 1.0)
-    return low, min(max(round(float(left.lerp(right, share)), 3), low), high), high
+    return low, min(max(round(present, 3) if auction.price > 0 else high, low), high), high
 
 
 def _in_the_graph(model: nn.Module, compute: float | Tensor) -> AbstractContextManager[None]:

@@ -1,13 +1,12 @@
 """Reads a model's answers from its output, without those for padding."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bidroute._torch import keystr, tree_leaves_with_path
-from bidroute._utils.batches import Forward
+from bidroute._utils.batches import Forward, as_tree
 from bidroute._utils.rejections import InputError
 from bidroute._utils.wrappers import by_name
 from bidroute.core.padding import real_tokens
@@ -99,7 +98,7 @@ def answers(kind: str, output: Any, real: Tensor | None) -> tuple[Tensor, Tensor
 
 def _answers_in(output: Any) -> list[str]:
     """The names of the tensors that a task may read."""
-    found = tree_leaves_with_path(dict(output) if isinstance(output, Mapping) else output)
+    found = tree_leaves_with_path(as_tree(output))
     tensors = (
         path for path, t in found if isinstance(t, Tensor) and t.is_floating_point() and t.ndim
     )

@@ -1,6 +1,5 @@
 """Divides the time and the batches of a `speed_up`."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from bidroute._torch import tree_leaves, tree_map_only
-from bidroute._utils.batches import Batches, Forward
+from bidroute._utils.batches import Batches, Forward, as_tree
 from bidroute._utils.clock import devices_of, now
 from bidroute._utils.rejections import Rejection, call_theirs
 from bidroute._utils.tensors import mismatch
@@ -114,13 +113,13 @@ class Workload(NamedTuple):
 
 
 def _samples(batch: Any) -> int:
-    leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+    leaves = tree_leaves(as_tree(batch))
     return next((len(t) for t in leaves if isinstance(t, Tensor) and t.ndim), 1)
 
 
 def _divided(batch: Any, parts: int) -> list[Any]:
     """Cut every tensor that has a row for each sample."""
-    samples, tree = _samples(batch), dict(batch) if isinstance(batch, Mapping) else batch
+    samples, tree = _samples(batch), as_tree(batch)
     parts = min(parts, samples)
 
     def piece(index: int) -> Any:

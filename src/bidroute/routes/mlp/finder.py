@@ -16,7 +16,7 @@ from bidroute.core.masks import bind
 from bidroute.core.padding import lined_up, real_tokens
 from bidroute.routes.losses import main_tensor
 from bidroute.routes.mlp.layer import NAME
-from bidroute.routes.mlp.probes import vet
+from bidroute.routes.mlp.probes import probe_sites
 from bidroute.routes.mlp.sites import Site, affine, discover, matrix
 from bidroute.routes.mlp.split import Activations
 from bidroute.routes.padding import Masked, skippable
@@ -38,7 +38,7 @@ def find_layers[L](
     with ExitStack() as undo:
         unfuse(model, undo)
         sites, left = _choose(model, discover(model, first), task.names)
-        sites, unlike = vet(model, sites, first)
+        sites, unlike = probe_sites(model, sites, first)
         left |= unlike
         masks = _masks(task, sites, first)
         seen, outputs = _observe(task, sites, masks, sample)

@@ -27,7 +27,7 @@ _LARGEST = 1e15  # Its square still fits in float32.
 _ROWS = 64
 
 
-def vet(
+def probe_sites(
     model: nn.Module, sites: list[Site], run: Callable[[], Any]
 ) -> tuple[list[Site], dict[str, str]]:
     """Return the sites that we can stand in for, with their dropout, and why not the others."""

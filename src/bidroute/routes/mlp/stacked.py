@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bidroute._torch import children_of, parameters_of
-from bidroute._utils import quantizers
+from bidroute._utils import checks, quantizers
 from bidroute._utils.hooks import watched
 from bidroute._utils.rejections import InputError
 from bidroute._utils.tensors import autocasts, sharded
@@ -21,10 +21,43 @@ from bidroute.checkpoint.recorded import Recorded
 from bidroute.checkpoint.records import Records, absolute, prefixed, under
 from bidroute.core.layer import routed_layers
 from bidroute.experts.feed_forward import FeedForwardExperts
+from bidroute.kernels import ACTIVATIONS
 from bidroute.moe.mixture import MixtureOfExperts
-from bidroute.routes.mlp.dropout import DropoutExperts
 from bidroute.routes.mlp.layer import NAME, Places, SplitMLP, linears_at
 from bidroute.routes.mlp.slices import SlicedExperts, shape_of
+
+
+class DropoutExperts(FeedForwardExperts):
+    """`FeedForwardExperts` for a converted layer that had `dropout` before its down projection.
+
+    No kernel drops units. So while the dropout is on, all experts run, as one dense MLP.
+    """
+
+    def __init__(self, *args: Any, dropout: float, **options: Any) -> None:
+        super().__init__(*args, **options)
+        # A module, so that code which looks for a model's dropout to switch it finds this one.
+        self.dropout = nn.Dropout(checks.number("dropout", dropout, 0, 1))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return super().options | {"dropout": self.dropout.p}
+
+    def forward(
+        self, x: Tensor, won: Tensor, weights: Tensor, max_winners: int | None = None
+    ) -> Tensor:
+        if not self.dropout.training or self.dropout.p == 0:
+            return super().forward(x, won, weights, max_winners)
+        self._check(x)
+        x = x.movedim(0, -2).where(won.any(1, keepdim=True), 0)  # Padding may hold anything.
+        stacks = self._stacks()
+        up, down, *_ = stacks if stacks.up_scale is None else stacks.to(x.dtype)
+        pre = torch.einsum("...nd,eud->...neu", x, up)
+        pre = pre if self.up_bias is None else pre + self.up_bias.to(pre.dtype)
+        weights = (weights * won).to(pre.dtype)
+        hidden = self.dropout(ACTIVATIONS[self.activation](pre)) * weights[..., None]
+        out = torch.einsum("...neh,edh->...nd", hidden, down)
+        out = out if self.down_bias is None else out + weights @ self.down_bias
+        return out.movedim(-2, 0)
 
 
 class Handover(nn.Module):
