@@ -163,3 +163,26 @@ def test_an_optimizer_goes_on_after_the_step_in_the_docs_and_else_names_it(way, 
     else:
         with pytest.raises(RuntimeError, match="stack_experts"):
             stacks_of_format_2.step(model, optimizer)
+
+
+@pytest.mark.parametrize(
+    ("name", "build"),
+    [
+        (
+            "upcycled.pt",
+            lambda: bidroute.upcycle(mlp(), [X], num_experts=4, target_compute=0.5, router="topk"),
+        ),
+        ("int8.pt", lambda: bidroute.quantize_experts(fixtures.converted(mlp(), X))),
+    ],
+)
+def test_experts_in_stacks_load_into_a_model_that_has_them(name, build):
+    path = STACKS.with_name("format-2-kinds") / name
+    (model := build()).load_state_dict(state := torch.load(path, weights_only=True))
+    assert_same(model(X), restore(mlp(), state)(X))
+
+
+def test_a_fresh_upcycle_takes_an_earlier_one_whose_router_has_no_lead():
+    folder = STACKS.with_name("format-2-kinds") / "llama-upcycled"
+    model = bidroute.upcycle(fixtures.llama().eval(), [TOKENS], num_experts=4, target_compute=0.5)
+    bidroute.hf.restore(model, folder)
+    assert_same(model(TOKENS).logits, bidroute.hf.from_pretrained(folder)(TOKENS).logits)

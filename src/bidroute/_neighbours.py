@@ -4,6 +4,7 @@ It is one hook on torch's registration of submodules, which `HOOK.remove()` take
 
 - A layer that is put into a transformers model by hand gets a placeholder for a stock weight
   that it replaces, so that a stock loader fails on its checkpoints.
+- A converted MLP learns that one of its linear layers is being wrapped, or replaced.
 - Once PEFT or a trainer is in use, `bidroute.hf.wrappers` gets its turn.
 """
 
@@ -14,10 +15,12 @@ from importlib import import_module
 from torch import nn
 
 from bidroute._torch import children_of
+from bidroute._utils.wrappers import wrappers_of
 from bidroute.checkpoint.placeholders import RESERVED, reserve
 from bidroute.checkpoint.recorded import Recorded
 from bidroute.moe.mixture import MixtureOfExperts
 from bidroute.routers.base import Router
+from bidroute.routes.mlp.layer import SplitMLP
 from bidroute.routes.mlp.stacked import StackedMLP
 from bidroute.routes.route import AddedLayer
 
@@ -34,6 +37,18 @@ def _on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> Non
         import_module("bidroute.hf.wrappers").wrap()
     if (old := children_of(parent).get(name)) is not None and old is not new:
         _reserve_for(parent, old, new)
+        if layer := _converted_mlp_of(old):
+            layer.on_replacement(old, new)
+
+
+def _converted_mlp_of(module: nn.Module) -> SplitMLP | None:
+    """The layer whose linear layer this is, or is in PEFT's wrapper."""
+    linear = getattr(module, "base_layer", module)
+    for wrapper in wrappers_of(linear):
+        layer = getattr(getattr(wrapper, "func", wrapper), "__self__", None)
+        if isinstance(layer, SplitMLP) and linear in layer.experts.sources:
+            return layer
+    return None
 
 
 def _reserve_for(parent: nn.Module, old: nn.Module, new: nn.Module) -> None:

@@ -76,17 +76,19 @@ def compute(model, batch):
 
 
 @pytest.mark.parametrize("name", DENSE)
-def test_a_converted_model_comes_back_and_the_stock_loader_gives_the_original(name, tmp_path):
+@pytest.mark.parametrize("num_experts", [5, 24], ids=["views", "spare places"])
+def test_a_converted_model_comes_back_and_the_stock_loader_gives_the_original(
+    name, num_experts, tmp_path
+):
     build, draw = DENSE[name]
-    model = converted(stock := build(), draw())
+    model = converted(stock := build(), draw(), num_experts=num_experts)
     model.save_pretrained(tmp_path / "first", max_shard_size="20KB")
     assert_comes_back(model, draw(), tmp_path / "first").save_pretrained(tmp_path / "second")
     set_compute(assert_comes_back(model, draw(), tmp_path / "second"), 0.3)
     dense, info = type(model).from_pretrained(tmp_path / "second", output_loading_info=True)
     assert all(".mixture." in key for key in info.pop("unexpected_keys"))
     assert not any(info.values())
-    batch = draw()
-    assert_close(dense(**batch)[0], stock(**batch)[0], atol=1e-4, rtol=1e-4)
+    assert_same(dense.state_dict(), stock.state_dict())
 
 
 def test_a_tuned_model_is_saved_as_what_it_computes_in_full(tmp_path):
@@ -349,14 +351,13 @@ def test_the_file_of_weights_alone_keeps_stock_loaders_off(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["converted", "swapped", "by hand"])
 def test_the_files_that_a_trainer_pushes_hold_the_whole_model(kind, tmp_path):
-    (model := llama(kind)).save_pretrained(tmp_path)
+    llama(kind).save_pretrained(tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {
         "config.json",
         "generation_config.json",
         WEIGHTS,
     }
     assert tf.PreTrainedModel.save_pretrained.__code__.co_filename == tf.modeling_utils.__file__
-    assert "save_pretrained" not in vars(model)
     assert not any("bidroute" in type(finder).__module__ for finder in sys.meta_path)
 
 

@@ -78,6 +78,12 @@ def mixture_of_format_1(
         state[f"{prefix}router.auction.{name}"] = value
 
 
+def without_a_lead(layer: Any, state: dict[str, Any], prefix: str) -> None:
+    """Before format 3, `upcycle`'s router gave no copy a lead."""
+    if (lead := getattr(getattr(layer, "router", None), "lead", None)) is not None:
+        state.setdefault(f"{prefix}router.lead", torch.zeros_like(lead))
+
+
 def _converted_mlp(
     state: dict[str, Tensor], name: str, outer: dict[str, Any], model: nn.Module | None
 ) -> None:
@@ -101,7 +107,8 @@ def _converted_mlp(
         return
     for gone in f"{name}.{KEY}", *(prefix + each for each in experts.keys() - {"down_bias"}):
         del state[gone]
-    inner |= {"kind": "SplitMLP", "needs": outer["ups"], "order": order, "migrated": True}
+    inner |= {"kind": "SplitMLP", "needs": outer["ups"], "order": order}
+    inner |= {"compact": False, "migrated": True}
     inner["dropout"] = inner["experts"].pop("dropout", 0)
     inner["experts"]["kind"] = "SlicedExperts"
     state |= stock | {key: records.write(inner)}

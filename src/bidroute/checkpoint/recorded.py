@@ -101,6 +101,8 @@ def _checked(module: Recorded, state: dict[str, Any], prefix: str) -> dict[str, 
             f"{prefix[:-1] or type(module).__name__} was saved with other settings: "
             f"{'; '.join(odd)}. Build it as it was saved, or let bidroute.restore build it."
         )
+    if record["format"] < 3:
+        migration.without_a_lead(module, state, prefix)
     if record["format"] == 1:
         migration.mixture_of_format_1(module, record, state, prefix)
         state[prefix + KEY] = records.write(record, len(module.get_buffer(KEY)))

@@ -16,7 +16,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from bidroute.checkpoint import migration, records
-from bidroute.checkpoint.records import baked_in
+from bidroute.checkpoint.records import KEY, baked_in
 from bidroute.hf.places import Samples
 
 HUB_OPTIONS = [
@@ -69,12 +69,21 @@ class Checkpoint:
         renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
         converters = [each for each in mapping if isinstance(each, WeightConverter)]
         own, ours = model.state_dict(), tuple(f"{name}." for name in records.read_all(self._main))
-        state = {}
-        for key, tensor in self._main.items():
-            renamed, converter = rename_source_key(key, renamings, converters)[:2]
-            if converter is None or key.startswith(ours):
-                renamed = rename_source_key(key, renamings, [])[0]
-                state[key if key in own and renamed not in own else renamed] = tensor
+
+        def renamed(key: str) -> str:
+            new: str = rename_source_key(key, renamings, [])[0]
+            if layer := next((each for each in ours if key.startswith(each)), None):
+                # A rule for the model's own "experts" may match within our layer, and add a level.
+                place = rename_source_key(layer + KEY, renamings, [])[0].removesuffix(KEY)
+                kept = place + key.removeprefix(layer)
+                new = new if new.count(".") == kept.count(".") else kept
+            return key if key in own and new not in own else new
+
+        state = {
+            renamed(key): tensor
+            for key, tensor in self._main.items()
+            if key.startswith(ours) or rename_source_key(key, renamings, converters)[1] is None
+        }
         return state | self._side, len(state) == len(self._main)
 
     def _check_reached(self, name: str) -> None:

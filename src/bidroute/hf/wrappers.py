@@ -3,18 +3,19 @@
 Each wrapper changes nothing for a model without our layers. `unwrap` takes them off.
 
 - PEFT's choice of an adapter's entries cannot be told of the prices.
-- PEFT's `inject_adapter`: an adapter on an MLP must see only the winners' units, and one on the
-  experts needs them in stacks.
+- PEFT's `inject_adapter`: an adapter on an MLP needs its hidden units in the stock order, and one
+  on the experts needs them in stacks.
 - `Trainer`'s two loaders miss every key that `save_pretrained` renames, and format 2's side file.
 - sentence-transformers' trainers load through a stock model, which drops the routing.
 """
 
 import functools
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from transformers.utils import CONFIG_NAME
@@ -25,11 +26,12 @@ from bidroute.checkpoint.recorded import Recorded
 from bidroute.checkpoint.records import prefixed, under
 from bidroute.core.auction import Auction
 from bidroute.hf.files import Checkpoint
-from bidroute.hf.loader import quiet, whole_state
+from bidroute.hf.loader import from_pretrained, quiet, whole_state
 from bidroute.hf.places import transformers_model
 from bidroute.routers.base import Router
 from bidroute.routes.mlp.layer import SplitMLP
-from bidroute.routes.mlp.stacked import stack_all
+from bidroute.routes.mlp.stacked import StackedMLP, stack_all, stack_experts
+from bidroute.routes.route import AddedLayer
 from bidroute.routes.saved import fitted, has_stock_form, load
 from bidroute.supermask.masks import LearnedMask, Mask
 
@@ -75,15 +77,38 @@ def _inject(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    targets = getattr(tuner.peft_config[adapter_name], "target_parameters", None) or ()
+    config = tuner.peft_config[adapter_name]
+    targets, copied = (
+        getattr(config, n, None) or () for n in ("target_parameters", "modules_to_save")
+    )
+    _check_copies(model, copied)
     with ExitStack() as undo:
         if any(target.endswith(("experts.up", "experts.down")) for target in targets):
             stack_all(model, undo)
+        # Adapters fit the original and the converted model alike if units lie in the stock order.
+        mlps = [module for module in model.modules() if isinstance(module, SplitMLP)]
+        for layer in mlps:
+            layer.experts.arrange(False, undo)
         inject(tuner, model, adapter_name, *args, **kwargs)
+        for layer in mlps:
+            layer.experts.arrange(not layer.adapted, undo)
         undo.pop_all()
-    for layer in model.modules():
-        if isinstance(layer, SplitMLP):
-            layer.follow()
+    for name, added in model.named_modules():
+        original = re.sub(r"modules_to_save\.[^.]+", "original_module", name)
+        if isinstance(added, AddedLayer) and original != name:
+            added.on_copy(cast(AddedLayer, model.get_submodule(original)))
+
+
+def _check_copies(model: nn.Module, copied: Iterable[str]) -> None:
+    """PEFT trains a copy of each of these modules, which must not be only a part of an MLP."""
+    names = {module: name for name, module in model.named_modules()}
+    for layer in names:
+        for part in layer.site.parts if isinstance(layer, SplitMLP) else ():
+            if names[part].endswith(tuple(copied)):
+                raise ValueError(
+                    f"modules_to_save would copy {names[part]}, which is part of a converted MLP. "
+                    f"Name {names[layer.site.mlp]} as a whole, or put it in target_modules."
+                )
 
 
 def _with_prices(
@@ -142,8 +167,10 @@ def _supplying(trainer: Any, folder: str, resuming: bool) -> Iterator[bool]:
         return
     model, checkpoint = transformers_model(trainer.model), Checkpoint(folder, {})
     saved = whole_state(model, checkpoint)
-    if resuming and any(record["format"] < 3 for record in records.read_all(saved).values()):
-        saved = _as_first_trained(model, saved)
+    if resuming and any("ups" in record for record in records.read_all(saved).values()):
+        saved = _in_stacks(model, checkpoint, saved)
+    if any(key.endswith("mixture.experts.up") for key in saved):
+        stack_all(model, ExitStack())
     saved = fitted(model, saved)
 
     def supply(_: nn.Module, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
@@ -155,11 +182,13 @@ def _supplying(trainer: Any, folder: str, resuming: bool) -> Iterator[bool]:
         yield True
 
 
-def _as_first_trained(model: nn.Module, saved: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The optimizer's state of an earlier format is for experts with stacks of their own."""
-    if any(key.endswith("experts.up") for key in saved):
-        stack_all(model, ExitStack())
+def _in_stacks(model: Any, checkpoint: Checkpoint, saved: dict[str, Tensor]) -> dict[str, Tensor]:
+    """An earlier format's optimizer is for experts in stacks, which format 2's files don't have."""
+    if checkpoint.samples is None:
         return saved
-    load(model, saved)
-    stack_all(model, ExitStack())
-    return model.state_dict()
+    if any(isinstance(module, StackedMLP) for module in model.modules()):
+        model = from_pretrained(checkpoint.source, dtype=model.dtype)
+    else:
+        load(model, saved)
+    state: dict[str, Tensor] = stack_experts(model).state_dict()
+    return state

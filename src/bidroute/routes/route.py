@@ -57,6 +57,13 @@ class AddedLayer(RoutedLayer):
         """Undo `attach`, also in a copy of the model."""
         unwrap_forward(host_of(model, name), self)
 
+    def restore_stock(self) -> None:
+        """In a copy of the model that shares its weights, undo whatever was done to those."""
+
+    def on_copy(self, original: Self) -> None:
+        """PEFT has copied the host to train it, and will call the copy in the original's place."""
+        self.context.bound_mask = original.context.bound_mask
+
     def after_restore(self, model: nn.Module, name: str) -> None:
         """Called once `restore` or a loader has given the whole model its state."""
 
@@ -105,10 +112,10 @@ class Route(ABC):
             add_layer(model, name, layer, undo)
 
     def tune(self, task: Task, layers: Layers) -> None:
-        """Spend `task.tune_steps` on the weights that the `layers` route, at the stored price."""
+        """Spend `task.tune_steps` on the weights of the layers' hosts, at the stored price."""
         routed = (m for m in task.model.modules() if isinstance(m, RoutedLayer))
         ours = {p for layer in routed for p in layer.parameters()}
-        parts = (part for layer in layers.values() for part in layer.routed_parts)
+        parts = (host_of(task.model, name) for name in layers)
         weights = dict.fromkeys(p for part in parts for p in part.parameters() if p not in ours)
         with task.training():
             group = Group(list(weights), task.tune_lr)

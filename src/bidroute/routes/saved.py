@@ -101,7 +101,7 @@ def rebuild(model: nn.Module, state_dict: State, undo: ExitStack) -> dict[str, T
 
 
 def stock_model(model: nn.Module) -> nn.Module:
-    """A copy of a converted `model` with no routing, in eval mode. It shares the weights.
+    """A copy of a converted `model` with no routing, in eval mode. It shares most weights.
 
     Save that for a loader which takes no unknown entries. A model whose experts have weights of
     their own, as after `upcycle` or `quantize_experts`, has no stock form, and raises.
@@ -124,6 +124,7 @@ def stock_model(model: nn.Module) -> nn.Module:
     for name, layer in reversed(routed_layers(stock).items()):
         assert isinstance(layer, AddedLayer)
         layer.detach(stock, name)
+        layer.restore_stock()
         delattr(host_of(stock, name), name.rpartition(".")[2])
     fuse(stock)
     return stock

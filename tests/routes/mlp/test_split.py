@@ -11,6 +11,9 @@ import torch.distributed.checkpoint.state_dict as dcp
 from architectures import DENSE, text
 from builders import assert_same, snapshot
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+)
 from torch.nn.utils import prune
 from torch.testing import assert_close
 
@@ -27,7 +30,7 @@ def mlp(hidden=96):
 
 
 def converted(stock, batch=X, compute=0.5, **options):
-    model = convert(copy.deepcopy(stock).eval(), [batch], target_compute=0.5, steps=2, **options)
+    model = convert(copy.deepcopy(stock).eval(), [batch], target_compute=0.7, steps=2, **options)
     set_compute(model, compute)
     return model
 
@@ -57,12 +60,11 @@ def test_the_state_dict_is_the_stock_one_and_the_routing(name, num_experts):
 @every_layout
 def test_gradients_at_full_compute_are_the_stock_models(name, num_experts):
     build, draw = DENSE[name]
-    model, batch = converted(build(), draw(), 1, num_experts=num_experts, mask=None), draw()
-    stock, grads = bidroute.stock_model(model), []
-    weights = [p for p in stock.parameters() if p.requires_grad]
-    for each in model, stock:
-        loss = each(**batch)[0].sin().mean()
-        grads.append(torch.autograd.grad(loss, weights, materialize_grads=True))
+    stock, batch, grads = build().eval(), draw(), []
+    for each in converted(stock, draw(), 1, num_experts=num_experts, mask=None), stock:
+        weights = [p for p in each.parameters() if p.requires_grad]
+        found = torch.autograd.grad(each(**batch)[0].sin().mean(), weights, materialize_grads=True)
+        grads.append([grad.flatten().sort().values for grad in found])  # in any order of units
     assert_close(*grads, **CLOSE)
 
 
@@ -145,8 +147,7 @@ def test_a_hook_after_the_down_projection_may_read_its_input():
 
 
 def test_a_hook_can_steer_a_hidden_unit():
-    model = converted(mlp(), compute=1)
-    stock = bidroute.stock_model(model)
+    model = converted(stock := mlp(), compute=1)
     for each in model, stock:
         each[1].register_forward_hook(lambda _, args, out: out.index_fill(-1, torch.tensor(3), 9))
     assert_close(model(X), stock(X), **CLOSE)
@@ -158,11 +159,10 @@ def test_a_hook_on_units_that_stacked_experts_lack_raises():
         model(X)
 
 
-def test_linear_layers_that_are_called_alone_are_linear_layers():
-    model = converted(mlp())
-    hidden = torch.randn(7, 96)
-    assert_same(model[2](hidden), nn.functional.linear(hidden, model[2].weight, model[2].bias))
-    assert_same(model[0](X), nn.functional.linear(X, model[0].weight, model[0].bias))
+def test_linear_layers_that_are_called_alone_are_the_stock_ones():
+    model, hidden = converted(stock := mlp()), torch.randn(7, 96)
+    assert_close(model[2](hidden), stock[2](hidden))
+    assert_close(model[0](X), stock[0](X))
     assert_close(model[2](model[1](model[0](X))), model(X), **CLOSE)
 
 
@@ -182,6 +182,12 @@ def test_pruning_afterwards_shows():
 ADAPTERS = {
     "lora": lambda: peft.LoraConfig(target_modules="all-linear", init_lora_weights=False),
     "ia3": lambda: peft.IA3Config(init_ia3_weights=False),
+    "ia3 on outputs": lambda: peft.IA3Config(
+        target_modules=["up_proj", "down_proj"], feedforward_modules=[], init_ia3_weights=False
+    ),
+    "dora": lambda: peft.LoraConfig(
+        target_modules="all-linear", init_lora_weights=False, use_dora=True
+    ),
 }
 
 
@@ -197,6 +203,8 @@ def test_an_adapter_on_the_linear_layers_works_saves_and_merges(kind, tmp_path):
     loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path)
     assert_same(loaded(**batch).logits, expected)
     assert_close(model.merge_and_unload()(**batch).logits, expected, atol=1e-3, rtol=1e-3)
+    assert base.model.layers[0].mlp.down_proj.mixture.experts.compact
+    assert model.base_model.model.model.layers[0].mlp.down_proj.mixture.experts.compact
 
 
 def test_each_sample_can_have_its_own_adapter():
@@ -219,19 +227,88 @@ def test_every_entry_point_of_peft_saves_the_prices():
     assert any(key.endswith(".price") for key in model.get_adapter_state_dict())
 
 
-@pytest.mark.parametrize("num_experts", [5, 24])
-def test_the_stock_models_weights_and_adapters_are_refused_if_units_have_moved(
-    num_experts, tmp_path
-):
+@pytest.mark.parametrize("part", ["", "down_proj.weight", "gate_proj.weight"])
+def test_the_stock_models_weights_are_refused_once_the_units_have_moved(part):
     stock = DENSE["llama"][0]()
-    model = converted(stock, text(), num_experts=num_experts)
-    moved = pytest.raises(ValueError, match="another order") if num_experts == 5 else nullcontext()
-    with moved:
-        model.load_state_dict(stock.state_dict(), strict=False)
-    model.load_state_dict(bidroute.stock_model(model).state_dict(), strict=False)
-    peft.get_peft_model(stock, ADAPTERS["lora"]()).save_pretrained(tmp_path)
-    with moved:
-        peft.PeftModel.from_pretrained(model, tmp_path)
+    model = converted(stock, text(), num_experts=5)
+    model.load_state_dict(dict(model.named_parameters()), strict=False)
+    state = {key: t for key, t in stock.state_dict().items() if key.endswith(part)}
+    with pytest.raises(ValueError, match="another order"):
+        model.load_state_dict(state, strict=False)
+
+
+@pytest.mark.parametrize("loader", ["peft", "transformers"])
+@pytest.mark.parametrize("made_on", ["stock", "converted"])
+def test_an_adapter_fits_the_original_and_the_converted_model_alike(made_on, loader, tmp_path):
+    stock, batch = DENSE["llama"][0]().eval(), {"input_ids": text()["input_ids"]}
+    models = [stock, converted(stock, text(), 1, num_experts=5)]
+    maker, taker = models if made_on == "stock" else models[::-1]
+    (maker := peft.get_peft_model(maker, ADAPTERS["lora"]()).eval()).save_pretrained(tmp_path)
+    if loader == "peft":
+        taker = peft.PeftModel.from_pretrained(taker, tmp_path)
+    else:
+        taker.load_adapter(tmp_path)
+    assert_close(taker.eval()(**batch).logits, maker(**batch).logits, atol=1e-3, rtol=1e-3)
+
+
+def test_an_adapter_keeps_its_prices_beside_one_that_wraps_the_mlp(tmp_path):
+    base, batch = converted(DENSE["llama"][0](), text()), text()
+    first = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(target_modules=["q_proj"]))
+    set_compute(first, 0.2)
+    first.save_pretrained(tmp_path)
+    second = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear"))
+    second.load_adapter(tmp_path, "first")
+    assert_close(second.eval()(**batch).logits, first.eval()(**batch).logits, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("route", "saved", "works"),
+    [("experts", "output", False), ("experts", "layer.1", True), ("tokens", "layer.1", True)],
+)
+def test_peft_may_train_a_copy_of_a_block_but_not_of_half_an_mlp(route, saved, works):
+    model, batch = converted(DENSE["bert"][0](), text(), 0.7, route=route), text()
+    expected = model(**batch)[0]
+    config = peft.LoraConfig(target_modules=r".*layer\.0.*query", modules_to_save=[saved])
+    with nullcontext() if works else pytest.raises(ValueError, match="part of a converted MLP"):
+        model = peft.get_peft_model(model, config).eval()
+    assert_close(model(**batch)[0], expected, **CLOSE)
+
+
+def test_a_stock_copy_has_the_originals_weights_and_converts_by_itself():
+    model = converted(stock := mlp())
+    expected, again = model(X), bidroute.stock_model(model)
+    assert_same(again.state_dict(), stock.state_dict())
+    convert(again, [X.flip(1)], target_compute=0.3, steps=2)
+    assert_same(model(X), expected)
+
+
+def test_another_linear_layer_is_refused_and_another_activation_or_dropout_counts():
+    stock = nn.Sequential(nn.Linear(16, 96), nn.GELU(), nn.Dropout(0), nn.Linear(96, 16))
+    model = converted(stock, compute=1)
+    with pytest.raises(ValueError, match="lose its routing"):
+        model[3] = nn.Linear(96, 16)
+    model[2].p = 0.5
+    assert not torch.equal(model.train()(X), model(X))
+    model[1] = stock[1] = nn.Tanh()
+    assert_close(model.eval()(X), stock(X), **CLOSE)
+
+
+def test_linear_layers_can_be_checkpointed_one_by_one():
+    model = converted(mlp())
+    expected = torch.autograd.grad(model(X).sum(), model[0].weight)
+    apply_activation_checkpointing(model, check_fn=lambda module: isinstance(module, nn.Linear))
+    assert_close(torch.autograd.grad(model(X).sum(), model[0].weight), expected, **CLOSE)
+
+
+@pytest.mark.own_device
+@pytest.mark.parametrize("route", ["experts", "tokens"])
+def test_a_converted_model_can_be_offloaded(route):
+    import accelerate
+
+    model, batch = converted(DENSE["bert"][0](), text(), 0.7, route=route, num_experts=5), text()
+    with torch.no_grad():
+        expected = model(**batch)[0]
+        assert_close(accelerate.cpu_offload(model, "cpu")(**batch)[0], expected, **CLOSE)
 
 
 @every_mlp

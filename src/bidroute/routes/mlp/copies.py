@@ -69,13 +69,6 @@ class CopyRouter(BiddingRouter):
     def after_step(self) -> None:
         self.lead.sub_(self._first_lead / _LEAD_STEPS).clamp_(min=0)
 
-    def _before_loading(self, state: dict[str, Any], prefix: str) -> None:
-        if (price := state.get(f"{prefix}auction.price")) is not None:
-            state.setdefault(
-                f"{prefix}lead", torch.zeros_like(price)
-            )  # A BiddingRouter's has none.
-        super()._before_loading(state, prefix)
-
 
 class _Plan(NamedTuple):
     router: str
@@ -199,7 +192,6 @@ def _multiply(plan: _Plan, task: Task, site: Site, _: Activations) -> StackedMLP
     linears = [task.model.get_submodule(name) for name in (*site.ups, site.down)]
     size = -(-shape_of(linears[-1])[1] // plan.slices)
     sliced = SlicedExperts(linears, size, plan.slices, site.activation)
-    sliced.order = torch.arange(plan.slices * size, device="cpu")
     bias, slices = own_weights(sliced)
     copies = {key: t.repeat_interleave(plan.copies, 0) for key, t in slices.items()}
     experts = feed_forward_experts(copies, site.activation, site.dropout)

@@ -4,13 +4,12 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bidroute._torch import children_of, hooks_of, in_dispatch_mode, parameters_of
+from bidroute._torch import children_of, in_dispatch_mode, parameters_of
 from bidroute._utils import optimizers
 from bidroute._utils.hooks import watched, watched_in_backward
 from bidroute._utils.options import build
@@ -21,8 +20,10 @@ from bidroute._utils.wrappers import unwrap_forward, wrap_forward
 from bidroute.checkpoint import migration
 from bidroute.checkpoint.records import KEY, absolute, prefixed, under
 from bidroute.moe.mixture import MixtureOfExperts
-from bidroute.routes.mlp.slices import SlicedExperts
-from bidroute.routes.route import AddedLayer, host_of
+from bidroute.routes.mlp.places import Places, linears_at
+from bidroute.routes.mlp.slices import SlicedExperts, is_plain
+from bidroute.routes.mlp.stock_order import save_in_stock_order, savers
+from bidroute.routes.route import AddedLayer
 
 # What a down projection calls its layer.
 NAME = "mixture"
@@ -57,9 +58,11 @@ class SplitMLP(AddedLayer, MixtureOfExperts):
         self.padding: Any = None
         self._fast: PerThread[bool] = PerThread()  # during a call of the MLP's module
         self._inputs: PerThread[Tensor] = PerThread()  # from an up to the down projection
-        self._weights: PerThread[Tensor] = PerThread()  # from `_zero_losers` to that
+        self._stand_ins: PerThread[Tensor] = PerThread()  # from before that to after it
         self._migrated = self._loaded = False
-        self.make_room()
+        self._followed: set[int] = set()  # the linear layers whose wrappers have our hooks
+        places = len(experts.order)  # The record needs room for each, as JSON.
+        self._move_record(self.device, 26 * self.num_experts + places * len(f"{places}, "))
 
     @classmethod
     def from_saved(cls, model: nn.Module, name: str, record: dict[str, Any]) -> Self:
@@ -71,21 +74,19 @@ class SplitMLP(AddedLayer, MixtureOfExperts):
         return cls(experts, router, record["needs"], record["dropout"])
 
     def record(self) -> dict[str, Any]:
-        order = self.experts.order
-        own = {"needs": self.needs, "dropout": self.dropout}
-        return super().record() | own | {"order": None if order is None else order.tolist()}
+        layout = {"order": self.experts.order.tolist(), "compact": self.experts.compact}
+        return super().record() | {"needs": self.needs, "dropout": self.dropout} | layout
 
     def load_record(self, record: dict[str, Any]) -> None:
         super().load_record(record)
-        order = record["order"]
-        self.experts.order = order and torch.tensor(order, device="cpu")
-        self._migrated = record.get("migrated", False)
-        self.make_room()
-        self._loaded = True
+        self.experts.order = torch.tensor(record["order"], device="cpu")
+        self.experts.compact = record["compact"]
+        self._migrated, self._loaded = record.get("migrated", False), True
 
     def attach(self, model: nn.Module, name: str) -> None:
         down = name.rpartition(".")[0]
         self.site = Places.of(model, [*(absolute(up, down) for up in self.needs), down])
+        self._around = [partial(self._around_up, index) for index in range(len(self.needs))]
         for module, around in self._wrappers():
             wrap_forward(module, around, ExitStack())
         for linear in self.experts.sources:
@@ -94,6 +95,8 @@ class SplitMLP(AddedLayer, MixtureOfExperts):
             self.site.mlp.register_load_state_dict_pre_hook(self._before_mlp_loads),
             self.site.mlp.register_load_state_dict_post_hook(self._after_mlp_loads),
         ]
+        for each in savers(model, name):
+            vars(each).setdefault("save_pretrained", partial(save_in_stock_order, each))
 
     def detach(self, model: nn.Module, name: str) -> None:
         for module, around in self._wrappers():
@@ -102,6 +105,49 @@ class SplitMLP(AddedLayer, MixtureOfExperts):
             vars(linear).pop("qconfig", None)
         for hook in self._hooks:
             hook.remove()
+        for each in savers(model, name):
+            ours = getattr(vars(each).get("save_pretrained"), "func", None) is save_in_stock_order
+            if ours and not any(isinstance(m, SplitMLP) and m is not self for m in each.modules()):
+                del vars(each)["save_pretrained"]
+
+    def restore_stock(self) -> None:
+        """Other linear layers share these weights, so the copy gets its own, in the stock order."""
+        if self.experts.compact:
+            for linear, key, dim, order in self.experts.moves(self.experts.order.argsort()):
+                if (old := parameters_of(linear).get(key)) is not None and is_plain(old):
+                    new = old.detach().index_select(dim, order.to(old.device))
+                    setattr(linear, key, nn.Parameter(new, old.requires_grad))
+
+    @property
+    def adapted(self) -> bool:
+        """Whether something, such as an adapter, has been wrapped around a linear layer."""
+        return any(map(self._is_wrapped, range(len(self.site.slots))))
+
+    def on_replacement(self, old: nn.Module, new: nn.Module) -> None:
+        """One of the linear layers, or a wrapper around it, is about to give way to `new`."""
+        index = next(i for i, m in enumerate(self.experts.sources) if m in set(old.modules()))
+        linear, others = self.experts.sources[index], range(len(self.site.slots))
+        if new is linear:
+            self._followed.discard(index)
+            if not any(self._is_wrapped(other) for other in others if other != index):
+                self.experts.arrange(True, ExitStack())
+        elif linear not in set(new.modules()):
+            raise ValueError(
+                "This linear layer holds the weights of a converted MLP, which would lose its "
+                "routing. Replace it before bidroute.convert, or in bidroute.stock_model(model)."
+            )
+        elif index not in self._followed:
+            # An adapter may change the input and scale the output. Routing goes on outside it.
+            self._followed.add(index)
+            if linear is self.experts.sources[-1]:
+                self._hooks.append(new.register_forward_pre_hook(self._zero_losers))
+                self._hooks.append(new.register_forward_hook(self._add_stand_ins))
+            else:
+                self._hooks.append(new.register_forward_pre_hook(self._keep_input))
+
+    def _is_wrapped(self, index: int) -> bool:
+        parent, child = self.site.slots[index]
+        return children_of(parent)[child] is not self.experts.sources[index]
 
     def after_restore(self, model: nn.Module, name: str) -> None:
         """Earlier formats left spare places in large experts, which each call would copy."""
@@ -113,36 +159,17 @@ class SplitMLP(AddedLayer, MixtureOfExperts):
             say(f"To keep their speed, the experts of {name} get weights of their own.")
             stack(model, name, self, ExitStack())
 
-    def compact(self, undo: ExitStack) -> None:
-        """`SlicedExperts.compact`, after which the record needs no room for an order."""
-        undo.callback(self.make_room)
-        self.experts.compact(undo)
-        self.make_room()
-
-    def follow(self) -> None:
-        """Have an adapter around the down projection see only the winners' units too."""
-        parent, child = self.site.slots[-1]
-        outer = parent.get_submodule(child)
-        hooked = self._zero_losers in hooks_of(outer, before=True).values()
-        if outer is not self.experts.sources[-1] and not hooked:
-            self._hooks.append(outer.register_forward_pre_hook(self._zero_losers))
-
     def _wrappers(self) -> list[tuple[nn.Module, Callable[..., Any]]]:
         *ups, down = self.experts.sources
-        around_ups = [(up, self._around_up) for up in ups]
+        around_ups = [(up, self._around[i]) for i, up in enumerate(ups)]
         return [(self.site.mlp, self._around_mlp), *around_ups, (down, self._around_down)]
-
-    def make_room(self) -> None:
-        """Size the record for the order of the hidden units, if there is one."""
-        places = 0 if self.experts.order is None else len(self.experts.order)
-        self._move_record(
-            self.experts.offsets.device, 26 * self.num_experts + places * len(f"{places}, ")
-        )
 
     def _around_mlp(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self._fast.during(self._runs_fast(), partial(forward, *args, **kwargs))
 
-    def _around_up(self, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+    def _around_up(self, index: int, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+        if index in self._followed and self._is_wrapped(index):
+            return forward(x)
         self._inputs.values[:] = [x]
         if self._fast.values:
             fast = self._fast.values[-1]
@@ -151,39 +178,55 @@ class SplitMLP(AddedLayer, MixtureOfExperts):
             # in below the MLP's module too.
             fast = not torch.compiler.is_compiling() and (recomputing() or in_dispatch_mode())
             fast = fast and self._runs_fast()
-        return x.new_empty(*x.shape[:-1], 0) if fast else forward(x)
+        return x.new_empty(*x.shape[:-1], 0) if fast else self._shown(forward(x), back=False)
 
     def _around_down(self, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
-        offsets = self.experts.offsets
+        down = self.experts.sources[-1]
         if hidden.shape[-1] == 0 and self._inputs.values:
             out: Tensor = self(self._inputs.values.pop())
-            own = getattr(self.experts.sources[-1], "bias", None)
-            bias = (-offsets.sum(0) if own is None else own - offsets.sum(0)).to(out.dtype)
+            own, total = getattr(down, "bias", None), self.experts.offsets.sum(0)
+            bias = (-total if own is None else own - total).to(out.dtype)
             return out + bias if torch.is_grad_enabled() else out.add_(bias)
-        if not self._weights.values:
-            (hidden,) = self._zero_losers(self, (hidden,))
-        if not self._weights.values:  # It was called alone.
+        if len(self.needs) in self._followed and self._is_wrapped(-1):
             return forward(hidden)
-        out, skipped = forward(hidden), self._weights.values.pop() - 1
-        return out + (skipped @ offsets.to(skipped)).to(out.dtype)
+        return self._add_stand_ins(
+            down, (), forward(*self._zero_losers(down, (self._shown(hidden, back=True),)))
+        )
+
+    def _shown(self, units: Tensor, back: bool) -> Tensor:
+        """Hidden units in the stock order, for whoever looks, or `back` in that of the weights."""
+        experts = self.experts
+        if not experts.compact or self.adapted:  # An adapter must fit the weights, to merge.
+            return units
+        order = (experts.order if back else experts.order.argsort()).to(units.device)
+        halves = torch.unflatten(units, -1, (-1, experts.hidden))
+        return halves.index_select(-1, order).flatten(-2)
+
+    def _keep_input(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        self._inputs.values[:] = args[:1]
 
     def _zero_losers(self, _: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
         x, (hidden,) = self._inputs.values.pop() if self._inputs.values else None, args
-        if x is None or x.shape[:-1].numel() != hidden.shape[:-1].numel():
+        self._stand_ins.values.clear()
+        if x is None or x.shape[:-1].numel() != hidden.shape[:-1].numel():  # It is called alone.
             return args
-        weights, _routing = self._mix(lambda x, won, weights, _: weights * won, x, None, None)
-        weights = weights.reshape(*hidden.shape[:-1], self.num_experts)
-        self._weights.values[:] = [weights]
-        return (hidden * self.experts.by_unit(weights.to(hidden.dtype)),)
+        both = self._mix(partial(self.experts, run=False), x, None, None)[0]
+        both = both.reshape(*hidden.shape[:-1], both.shape[-1])
+        self._stand_ins.values.append(both[..., self.num_experts :])
+        return (hidden * self.experts.by_unit(both[..., : self.num_experts].to(hidden.dtype)),)
+
+    def _add_stand_ins(self, _: nn.Module, args: object, out: Tensor) -> Tensor:
+        return out + self._stand_ins.values.pop().to(out.dtype) if self._stand_ins.values else out
 
     def _runs_fast(self) -> bool:
         site, experts = self.site, self.experts
         if self.dropout and any(module.training for module in site.droppers):
             return False
-        if any(
-            children_of(a)[b] is not m
-            for (a, b), m in zip(site.slots, experts.sources, strict=True)
-        ):
+        if any(module.training and module.p != p for module, p in site.rates):
+            return False
+        if any(children_of(parent).get(name) is not m for parent, name, m in site.between):
+            cause = "its activation has been replaced"
+        elif self.adapted:
             cause = "an adapter is on its linear layers"
         elif not experts.readable():
             cause = (
@@ -216,87 +259,44 @@ class SplitMLP(AddedLayer, MixtureOfExperts):
             for key in own:
                 del state[prefix + key]
             state.update(prefixed(prefix, migrated))
-        elif self.experts.order is None and self._is_in_another_order(entries):
+        elif self._is_in_another_order(entries):
             raise ValueError(
                 f"These weights for {prefix}{names[0]} come without its routing, and convert has "
-                "put its hidden units in another order. Load them, and merge any adapter, before "
-                "you convert. For a Trainer's checkpoint, import bidroute.hf first."
+                "put its hidden units in another order. Load them before you convert. For a "
+                "Trainer's checkpoint, import bidroute.hf first."
             )
+        # An adapter has its prices one level deeper if it wraps the down projection.
+        plain, deeper = (f"{prefix}{names[-1]}.{level}{NAME}." for level in ("", "base_layer."))
+        theirs, ours = (plain, deeper) if self._under_peft() else (deeper, plain)
+        for key in under(state, theirs):
+            state[ours + key] = state.pop(theirs + key)
+
+    def _under_peft(self) -> bool:
+        parent, child = self.site.slots[-1]
+        return getattr(children_of(parent)[child], "base_layer", None) is self.experts.sources[-1]
 
     def _is_in_another_order(self, entries: dict[str, Tensor]) -> bool:
-        names = self.site.names
-        own = {key for key in entries if key.startswith(tuple(f"{name}." for name in names))}
-        if any(f".{NAME}." in key for key in own):
+        experts = self.experts
+        if not experts.compact or any(key.endswith(f"{NAME}.{KEY}") for key in entries):
             return False
-        if any(key.rpartition(".")[0].removesuffix(".base_layer") not in names for key in own):
-            return True  # An adapter of the stock model's: one of ours has our prices.
-        theirs = entries.get(f"{names[0]}.weight")
-        ours = parameters_of(self.experts.sources[0]).get("weight")
-        if theirs is None or ours is None or theirs.shape != ours.shape or theirs.is_meta:
-            return False
-        if not self.experts.readable():
-            return False
-        # Training leaves weights much as they were, and another order leaves nothing alike.
-        a, b = (t.detach().flatten().float().cpu() for t in (theirs, ours))
-        return bool(F.cosine_similarity(a, b, 0) < 0.5)
+        names = dict(zip(experts.sources, self.site.names, strict=True))
+        for linear, key, dim, order in experts.moves(experts.order):
+            theirs, ours = entries.get(f"{names[linear]}.{key}"), parameters_of(linear).get(key)
+            if theirs is None or ours is None or not (is_plain(theirs) and is_plain(ours)):
+                continue
+            # Training leaves weights much as they were, and another order leaves nothing alike.
+            theirs, ours = theirs.detach().float().cpu(), ours.detach().float().cpu()
+            moved = theirs.index_select(dim, order) if theirs.shape == ours.shape else None
+            if moved is not None and 2 * (moved - ours).norm() < (theirs - ours).norm():
+                return True
+        return False
 
     def _after_mlp_loads(self, *_: object) -> None:
         if not self._loaded:
             return
         self._loaded = False
-        self.compact(ExitStack())
+        if not self.adapted:
+            self.experts.arrange(True, ExitStack())
         advice = "To resume an earlier release's run, call bidroute.stack_experts(model) first."
         weights = (p for linear in self.experts.sources for p in linear.parameters(recurse=False))
         optimizers.loaded(weights, advice if self._migrated else None)
-
-
-class Places(NamedTuple):
-    """The modules of a model that an MLP's hidden units pass through."""
-
-    mlp: nn.Module  # the innermost that is called, and holds all its linear layers
-    names: list[str]  # of those, within it
-    slots: list[tuple[nn.Module, str]]  # their parents, and their names there
-    before: list[nn.Module]  # a hook before these would see the hidden units
-    after: list[nn.Module]  # and so would one after these
-    droppers: list[nn.Module]  # those whose mode may switch dropout on
-
-    @classmethod
-    def of(cls, model: nn.Module, names: list[str]) -> Places:
-        """For the linear layers of these names, the down projection last."""
-        path = names[-1]
-        while path and (
-            not all(name.startswith(f"{path}.") for name in names)
-            or type(model.get_submodule(path)).forward is nn.Module.forward
-        ):
-            path = path.rpartition(".")[0]
-        mlp, names = model.get_submodule(path), [n.removeprefix(path).lstrip(".") for n in names]
-
-        def around(name: str) -> list[nn.Module]:
-            parts = name.split(".")
-            return [mlp.get_submodule(".".join(parts[:end])) for end in range(1, len(parts) + 1)]
-
-        ups, downs = [m for name in names[:-1] for m in around(name)], around(names[-1])
-        parents = dict.fromkeys([mlp, *ups, *downs])
-        # An activation or dropout has no parameters, and is a child of one of those.
-        between = [
-            child
-            for parent in parents
-            for child in parent.children()
-            if next(child.parameters(), None) is None
-        ]
-        slots = [(host_of(mlp, name), name.rpartition(".")[2]) for name in names]
-        return cls(mlp, names, slots, downs + between, ups + downs + between, [*parents, *between])
-
-
-def linears_at(model: nn.Module, names: list[str]) -> list[nn.Module]:
-    """The modules of these names, which a saved layer expects to be linear layers."""
-    linears = [model.get_submodule(name) for name in names]
-    for name, linear in zip(names, linears, strict=True):
-        if getattr(getattr(linear, "weight", None), "ndim", 0) != 2 or hasattr(
-            linear, "base_layer"
-        ):
-            raise ValueError(
-                f"A converted MLP was saved at {name!r}, and this model has no plain linear layer "
-                "there. Restore it before you quantise the model or add adapters."
-            )
-    return linears

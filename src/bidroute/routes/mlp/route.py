@@ -38,7 +38,7 @@ class MLPRoute(Route):
     def install(self, model: nn.Module, layers: Layers, undo: ExitStack) -> None:
         super().install(model, layers, undo)
         for layer in layers.values():
-            layer.compact(undo)
+            layer.experts.arrange(True, undo)
             skip_padding(layer.padding, undo)
 
     def fit(self, task: Task, layers: Layers) -> None:
@@ -77,4 +77,4 @@ class MLPRoute(Route):
 
 def _put(model: nn.Module, down: str, layer: SplitMLP, undo: ExitStack) -> None:
     add_layer(model, f"{down}.{NAME}", layer, undo)
-    layer.compact(undo)
+    layer.experts.arrange(True, undo)

@@ -1,6 +1,6 @@
 """Experts that are runs of a stock MLP's hidden units, and read that MLP's own weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, cast
 
@@ -25,8 +25,9 @@ class SlicedExperts(FeedForwardExperts):
     `up`, `up_bias` and `down` are views of those layers' weights.
 
     Attributes:
-        order: The hidden unit in each place of the experts, or None once the units lie in that
-            order. A place past the last unit is spare. With an order, each call gathers a copy.
+        order: The stock model's hidden unit in each place of the experts. A place past the last
+            unit is spare.
+        compact: Whether the units lie in that order. If not, each call gathers a copy.
         down_bias: [experts, out_dim], minus the constant that stands in for a skipped expert.
     """
 
@@ -36,7 +37,7 @@ class SlicedExperts(FeedForwardExperts):
         Experts.__init__(self, num_experts)
         self.sources = tuple(sources)  # In a tuple, they are no children.
         self.hidden_dim, self.activation = hidden_dim, activation
-        self.order: Tensor | None = None
+        self.order, self.compact = torch.arange(num_experts * hidden_dim, device="cpu"), False
         (_, self.dim), (self.out_dim, self.hidden) = (shape_of(sources[i]) for i in (0, -1))
         like: Any = sources[-1].weight
         zeros = torch.zeros(
@@ -86,38 +87,50 @@ class SlicedExperts(FeedForwardExperts):
         dtype = self.offsets.dtype
         for linear in self.sources:
             weight = parameters_of(linear).get("weight")  # None if it is computed
-            if weight is not None and (
-                weight.is_meta
-                or weight.dtype != dtype
-                or sharded(weight)
-                or quantizers.made(weight)
-            ):
+            if weight is not None and not (is_plain(weight) and weight.dtype == dtype):
                 return False
         return True
 
     def by_unit(self, weights: Tensor) -> Tensor:
         """From each expert's `weights` [..., experts] to each hidden unit's."""
-        if self.order is None:
+        if self.compact:
             return weights.repeat_interleave(self.hidden_dim, -1)
         owners = self.order.argsort()[: self.hidden] // self.hidden_dim
         return weights.index_select(-1, owners.to(weights.device))
 
-    def compact(self, undo: ExitStack) -> None:
-        """Put the hidden units in the experts' order, in place. The MLP computes the same."""
-        order, (*ups, down) = self.order, self.sources
-        plain = all(parameters_of(linear).get("weight") is not None for linear in self.sources)
-        weights = [linear.get_parameter("weight") for linear in self.sources if plain]
-        if order is None or self.has_spares or not plain:
+    def forward(
+        self,
+        x: Tensor,
+        won: Tensor,
+        weights: Tensor,
+        max_winners: int | None = None,
+        run: bool = True,
+    ) -> Tensor:
+        """Without `run`, each expert's weight, and then what stands in for the losers."""
+        if run:
+            return super().forward(x, won, weights, max_winners)
+        weights = weights * won
+        return torch.cat([weights, (weights - 1) @ self.offsets.to(weights)], 1)
+
+    def arrange(self, compact: bool, undo: ExitStack) -> None:
+        """Move the hidden units to the experts' order or back, in place, if the weights allow."""
+        weights = [parameters_of(linear).get("weight") for linear in self.sources]
+        odd = (weight is None or not is_plain(weight) for weight in weights)
+        if compact == self.compact or self.has_spares or any(odd):
             return
-        if any(w.is_meta or sharded(w) or quantizers.made(w) for w in weights):
-            return
+        for linear, name, dim, order in self.moves(self.order if compact else self.order.argsort()):
+            reorder(linear.get_parameter(name), dim, order, undo)
+        assign(self, "compact", compact, undo)
+
+    def moves(self, order: Tensor) -> Iterator[tuple[nn.Module, str, int, Tensor]]:
+        """What puts the units in `order`: a linear layer, its parameter, a dimension, indices."""
+        *ups, down = self.sources
         for up in ups:
             rows = torch.cat([order + start for start in range(0, shape_of(up)[0], self.hidden)])
-            reorder(up.get_parameter("weight"), int(not isinstance(up, nn.Linear)), rows, undo)
-            if (bias := parameters_of(up).get("bias")) is not None:
-                reorder(bias, 0, rows, undo)
-        reorder(weights[-1], int(isinstance(down, nn.Linear)), order, undo)
-        assign(self, "order", None, undo)
+            yield up, "weight", int(not isinstance(up, nn.Linear)), rows
+            if getattr(up, "bias", None) is not None:
+                yield up, "bias", 0, rows
+        yield down, "weight", int(isinstance(down, nn.Linear)), order
 
     def as_if_stacked(self, read: Callable[[Tensor], Tensor]) -> list[tuple[Tensor, ...]]:
         """A `StackedMLP`'s bias, up, down, up bias and down bias. Each is in parts, to be joined.
@@ -167,7 +180,7 @@ class SlicedExperts(FeedForwardExperts):
 
     def _cut(self, units: Tensor) -> Tensor:
         """From [hidden, ...] to [experts, hidden_dim, ...]."""
-        if self.order is not None:
+        if not self.compact:
             spares = units.new_zeros(len(self.order) - self.hidden, *units.shape[1:])
             units = torch.cat([units, spares]).index_select(0, self.order.to(units.device))
         return torch.unflatten(units, 0, (self.num_experts, self.hidden_dim))
@@ -177,3 +190,8 @@ def shape_of(linear: Any) -> tuple[int, int]:
     """A linear layer's outputs and inputs. All but `nn.Linear` hold [in, out], as GPT-2's."""
     rows, columns = linear.weight.shape
     return (rows, columns) if isinstance(linear, nn.Linear) else (columns, rows)
+
+
+def is_plain(weight: Tensor) -> bool:
+    """Whether a weight is here, whole and not quantised."""
+    return not (weight.is_meta or sharded(weight) or quantizers.made(weight))

@@ -18,12 +18,13 @@ from bidroute._utils.wrappers import assign, replace
 from bidroute.checkpoint import migration
 from bidroute.checkpoint.placeholders import reserve
 from bidroute.checkpoint.recorded import Recorded
-from bidroute.checkpoint.records import Records, absolute, prefixed, under
+from bidroute.checkpoint.records import KEY, Records, absolute, prefixed, under
 from bidroute.core.layer import routed_layers
 from bidroute.experts.feed_forward import FeedForwardExperts
 from bidroute.kernels import ACTIVATIONS
 from bidroute.moe.mixture import MixtureOfExperts
-from bidroute.routes.mlp.layer import NAME, Places, SplitMLP, linears_at
+from bidroute.routes.mlp.layer import NAME, SplitMLP
+from bidroute.routes.mlp.places import Places, linears_at
 from bidroute.routes.mlp.slices import SlicedExperts, shape_of
 
 
@@ -130,7 +131,9 @@ class StackedMLP(Recorded):
             experts.requires_grad_()
 
     def _before_loading(self, state: dict[str, Any], prefix: str) -> None:
-        state.update(prefixed(prefix, migration.current(under(state, prefix))))
+        # Migration expects the layer to have a name.
+        own = migration.current(prefixed("down.", under(state, prefix)))
+        state.update(prefixed(prefix, under(own, "down.")))
         super()._before_loading(state, prefix)
 
     def forward(self, _: Tensor) -> Tensor:
@@ -210,12 +213,8 @@ def feed_forward_experts(
 def stack(model: nn.Module, name: str, layer: SplitMLP, undo: ExitStack) -> None:
     """Turn the `layer` at `name` into a `StackedMLP`."""
     down, sliced = name.rpartition(".")[0], layer.experts
-    wrapped = any(
-        a.get_submodule(b) is not m
-        for (a, b), m in zip(layer.site.slots, sliced.sources, strict=True)
-    )
     weights = [parameters_of(linear).get("weight") for linear in sliced.sources]
-    if wrapped or any(w is None or w.is_meta or sharded(w) for w in weights):
+    if layer.adapted or any(w is None or w.is_meta or sharded(w) for w in weights):
         raise ValueError(
             f"The MLP of {name} is offloaded, sharded, masked or under an adapter. Load it whole, "
             "without a device_map, bake any mask in, and call merge_and_unload first."
@@ -224,9 +223,8 @@ def stack(model: nn.Module, name: str, layer: SplitMLP, undo: ExitStack) -> None
     experts = feed_forward_experts(own, sliced.activation, layer.dropout)
 
     # The layer stays the same object, for a controller that steers it.
-    undo.callback(layer.make_room)
-    assign(sliced, "order", None, undo)
-    layer.make_room()
+    assign(layer, KEY, layer.get_buffer(KEY), undo)
+    layer._move_record(bias.device, 26 * layer.num_experts)
     layer.detach(model, name)
     undo.callback(layer.attach, model, name)
     delattr(sliced.sources[-1], NAME)

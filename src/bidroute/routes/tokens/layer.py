@@ -98,6 +98,10 @@ class TokenAuction(AddedLayer):
         """Share the `stack` of `other`, which is before any block of the same list."""
         self.stack_link = StackLink(other.stack, self.block, self.index)
 
+    def on_copy(self, original: Self) -> None:
+        super().on_copy(original)
+        self.link(original)
+
     def attach(self, model: nn.Module, name: str) -> None:
         self.block.stock = self.block.module.forward
         super().attach(model, name)

@@ -88,7 +88,12 @@ def hold_fixed(rules: Rules, kept: float, group: Group, x: Tensor, reported: boo
 
 
 def _round(rules: Rules, group: Group, x: Tensor) -> Round:
-    if at_hand(x) and unobserved(x, rules.powers) and cpu.missing() is None:
+    if (
+        at_hand(x)
+        and rules.bidder.readout.is_cpu
+        and unobserved(x, rules.powers)
+        and cpu.missing() is None
+    ):
         from bidroute.routes.tokens.fused import FusedRound
 
         return FusedRound(rules, group, x.float())
