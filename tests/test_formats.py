@@ -35,7 +35,7 @@ class Saved:
         assert_close(outputs(model, x), self.outputs[name], atol=within, rtol=within)
 
 
-@pytest.fixture(scope="module", params=[1, 2])
+@pytest.fixture(scope="module", params=[1, 2, 3])
 def saved(request):
     return Saved(Path(__file__).parent / "saved" / f"format-{request.param}-all")
 
@@ -120,8 +120,9 @@ def test_a_distributed_checkpoint_by_the_steps_in_the_docs(saved, tmp_path):
     "name",
     [pytest.param(name, marks=[pytest.mark.onnx] * name.endswith(".onnx")) for name in KINDS],
 )
-def test_each_kind_of_file_opens_with_the_same_outputs_costs_and_dial(name):
-    folder, kind = Path(__file__).parent / "saved" / "format-2-kinds", KINDS[name]
+@pytest.mark.parametrize("version", [2, 3])
+def test_each_kind_of_file_opens_with_the_same_outputs_costs_and_dial(name, version):
+    folder, kind = Path(__file__).parent / "saved" / f"format-{version}-kinds", KINDS[name]
     saved = load_file(folder / "expected.safetensors")
     expected = {key.split(": ")[1]: t for key, t in saved.items() if key.startswith(f"{name}: ")}
     assert_close(behaviour(kind.load(folder / name), kind), expected, atol=1e-4, rtol=1e-4)

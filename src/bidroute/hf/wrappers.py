@@ -86,12 +86,14 @@ def _inject(
         if any(target.endswith(("experts.up", "experts.down")) for target in targets):
             stack_all(model, undo)
         # Adapters fit the original and the converted model alike if units lie in the stock order.
-        mlps = [module for module in model.modules() if isinstance(module, SplitMLP)]
-        for layer in mlps:
-            layer.experts.arrange(False, undo)
+        for module in model.modules():
+            if isinstance(module, SplitMLP):
+                module.experts.arrange(False, undo)
         inject(tuner, model, adapter_name, *args, **kwargs)
-        for layer in mlps:
-            layer.experts.arrange(not layer.adapted, undo)
+        # Replicated blocks share their weights, which must not move once for each.
+        for module in () if getattr(config, "layer_replication", None) else model.modules():
+            if isinstance(module, SplitMLP):
+                module.experts.arrange(not module.adapted, undo)
         undo.pop_all()
     for name, added in model.named_modules():
         original = re.sub(r"modules_to_save\.[^.]+", "original_module", name)

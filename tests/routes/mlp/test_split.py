@@ -337,3 +337,18 @@ def test_padding_is_left_out_of_the_statistics_whatever_its_mask_is_called():
     inputs = [X.view(16, 16, 16).where(keep[..., None], filler) for filler in (0, 30)]
     a, b = (converted(stock, (x, keep), mask="keep").mlp[2].mixture.experts for x in inputs)
     assert_close(a.down_bias, b.down_bias)
+
+
+def test_a_checkpoint_around_half_an_mlp_is_named():
+    model = converted(DENSE["bert"][0](), text())
+    apply_activation_checkpointing(model, check_fn=lambda m: type(m).__name__ == "BertOutput")
+    with pytest.raises(ValueError, match="a module that holds both"):
+        model(**text())[0].sum().backward()
+
+
+def test_blocks_that_peft_replicates_share_weights_that_stay_in_order():
+    stock, batch = DENSE["llama"][0]().eval(), {"input_ids": text()["input_ids"]}
+    config = peft.LoraConfig(target_modules=["q_proj"], layer_replication=[(0, 2), (0, 1)])
+    models = converted(stock, text(), 1, num_experts=5), stock
+    ours, theirs = (peft.get_peft_model(each, config).eval() for each in models)
+    assert_close(ours(**batch).logits, theirs(**batch).logits, **CLOSE)

@@ -15,6 +15,7 @@ from bidroute._utils.hooks import watched, watched_in_backward
 from bidroute._utils.options import build
 from bidroute._utils.passes import recomputing
 from bidroute._utils.progress import say
+from bidroute._utils.rejections import InputError
 from bidroute._utils.threads import PerThread
 from bidroute._utils.wrappers import unwrap_forward, wrap_forward
 from bidroute.checkpoint import migration
@@ -189,6 +190,11 @@ class SplitMLP(AddedLayer, MixtureOfExperts):
             return out + bias if torch.is_grad_enabled() else out.add_(bias)
         if len(self.needs) in self._followed and self._is_wrapped(-1):
             return forward(hidden)
+        if not self._inputs.values and (hidden.shape[-1] == 0 or recomputing()):
+            raise InputError(
+                "The down projection of a converted MLP ran without its up projection, whose input "
+                "it routes on. Checkpoint or call a module that holds both."
+            )
         return self._add_stand_ins(
             down, (), forward(*self._zero_losers(down, (self._shown(hidden, back=True),)))
         )
