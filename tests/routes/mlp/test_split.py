@@ -176,7 +176,8 @@ def test_pruning_afterwards_shows():
     model = converted(mlp(), compute=1)
     prune.l1_unstructured(model[0], "weight", 0.5)
     expected = model[2].weight @ nn.functional.gelu(X @ model[0].weight.T + model[0].bias).T
-    assert_close(model(X), expected.T + model[2].bias, **CLOSE)
+    for each in model, bidroute.stock_model(model):
+        assert_close(each(X), expected.T + model[2].bias, **CLOSE)
 
 
 ADAPTERS = {
@@ -352,3 +353,12 @@ def test_blocks_that_peft_replicates_share_weights_that_stay_in_order():
     models = converted(stock, text(), 1, num_experts=5), stock
     ours, theirs = (peft.get_peft_model(each, config).eval() for each in models)
     assert_close(ours(**batch).logits, theirs(**batch).logits, **CLOSE)
+
+
+def test_routing_that_comes_without_its_weights_is_refused():
+    model, other = converted(mlp()), converted(mlp())
+    routing = {key: t for key, t in other.state_dict().items() if ".mixture." in key}
+    expected = model(X)
+    with pytest.raises(ValueError, match="all shards at once"):
+        model.load_state_dict(routing, strict=False)
+    assert_same(model(X), expected)

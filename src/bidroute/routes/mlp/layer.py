@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from bidroute._torch import children_of, in_dispatch_mode, parameters_of
+from bidroute._torch import children_of, in_dispatch_mode
 from bidroute._utils import optimizers
 from bidroute._utils.hooks import watched, watched_in_backward
 from bidroute._utils.options import build
@@ -22,8 +22,8 @@ from bidroute.checkpoint import migration
 from bidroute.checkpoint.records import KEY, absolute, prefixed, under
 from bidroute.moe.mixture import MixtureOfExperts
 from bidroute.routes.mlp.places import Places, linears_at
-from bidroute.routes.mlp.slices import SlicedExperts, is_plain
-from bidroute.routes.mlp.stock_order import save_in_stock_order, savers
+from bidroute.routes.mlp.slices import SlicedExperts
+from bidroute.routes.mlp.stock_order import check_order, save_in_stock_order, savers
 from bidroute.routes.route import AddedLayer
 
 # What a down projection calls its layer.
@@ -112,12 +112,13 @@ class SplitMLP(AddedLayer, MixtureOfExperts):
                 del vars(each)["save_pretrained"]
 
     def restore_stock(self) -> None:
-        """Other linear layers share these weights, so the copy gets its own, in the stock order."""
-        if self.experts.compact:
-            for linear, key, dim, order in self.experts.moves(self.experts.order.argsort()):
-                if (old := parameters_of(linear).get(key)) is not None and is_plain(old):
-                    new = old.detach().index_select(dim, order.to(old.device))
-                    setattr(linear, key, nn.Parameter(new, old.requires_grad))
+        """The copy gets weights of its own, in the stock order."""
+        experts = self.experts
+        if experts.compact and experts.movable:
+            for linear, key, dim, order in experts.moves(experts.order.argsort()):
+                old = linear.get_parameter(key)
+                new = old.detach().index_select(dim, order.to(old.device))
+                setattr(linear, key, nn.Parameter(new, old.requires_grad))
 
     @property
     def adapted(self) -> bool:
@@ -265,12 +266,8 @@ class SplitMLP(AddedLayer, MixtureOfExperts):
             for key in own:
                 del state[prefix + key]
             state.update(prefixed(prefix, migrated))
-        elif self._is_in_another_order(entries):
-            raise ValueError(
-                f"These weights for {prefix}{names[0]} come without its routing, and convert has "
-                "put its hidden units in another order. Load them before you convert. For a "
-                "Trainer's checkpoint, import bidroute.hf first."
-            )
+        else:
+            check_order(self.experts, [prefix + name for name in names], state)
         # An adapter has its prices one level deeper if it wraps the down projection.
         plain, deeper = (f"{prefix}{names[-1]}.{level}{NAME}." for level in ("", "base_layer."))
         theirs, ours = (plain, deeper) if self._under_peft() else (deeper, plain)
@@ -280,22 +277,6 @@ class SplitMLP(AddedLayer, MixtureOfExperts):
     def _under_peft(self) -> bool:
         parent, child = self.site.slots[-1]
         return getattr(children_of(parent)[child], "base_layer", None) is self.experts.sources[-1]
-
-    def _is_in_another_order(self, entries: dict[str, Tensor]) -> bool:
-        experts = self.experts
-        if not experts.compact or any(key.endswith(f"{NAME}.{KEY}") for key in entries):
-            return False
-        names = dict(zip(experts.sources, self.site.names, strict=True))
-        for linear, key, dim, order in experts.moves(experts.order):
-            theirs, ours = entries.get(f"{names[linear]}.{key}"), parameters_of(linear).get(key)
-            if theirs is None or ours is None or not (is_plain(theirs) and is_plain(ours)):
-                continue
-            # Training leaves weights much as they were, and another order leaves nothing alike.
-            theirs, ours = theirs.detach().float().cpu(), ours.detach().float().cpu()
-            moved = theirs.index_select(dim, order) if theirs.shape == ours.shape else None
-            if moved is not None and 2 * (moved - ours).norm() < (theirs - ours).norm():
-                return True
-        return False
 
     def _after_mlp_loads(self, *_: object) -> None:
         if not self._loaded:

@@ -82,6 +82,12 @@ class SlicedExperts(FeedForwardExperts):
     def has_spares(self) -> bool:
         return self.num_experts * self.hidden_dim > self.hidden
 
+    @property
+    def movable(self) -> bool:
+        """Whether the weights are plain parameters, whose units can change places."""
+        weights = (parameters_of(linear).get("weight") for linear in self.sources)
+        return all(weight is not None and is_plain(weight) for weight in weights)
+
     def readable(self) -> bool:
         """Whether the weights are here, whole, in float and of one dtype, as kernels need them."""
         dtype = self.offsets.dtype
@@ -114,9 +120,7 @@ class SlicedExperts(FeedForwardExperts):
 
     def arrange(self, compact: bool, undo: ExitStack) -> None:
         """Move the hidden units to the experts' order or back, in place, if the weights allow."""
-        weights = [parameters_of(linear).get("weight") for linear in self.sources]
-        odd = (weight is None or not is_plain(weight) for weight in weights)
-        if compact == self.compact or self.has_spares or any(odd):
+        if compact == self.compact or self.has_spares or not self.movable:
             return
         for linear, name, dim, order in self.moves(self.order if compact else self.order.argsort()):
             reorder(linear.get_parameter(name), dim, order, undo)
