@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,12 +27,14 @@ CALIBRATION_BATCHES = 24
 _READINGS = 8
 
 
-class _Reading(NamedTuple):
+@dataclass(eq=False)
+class _Reading:
     """One run of the batches."""
 
     log_price: float
     compute: float
     curve: Curve  # a guess at other prices, since a layer's bids depend on what ran before it
+    stretches: dict[_Reading, Curve] = field(default_factory=dict)  # to cheaper readings
 
 
 def calibrate(
@@ -162,18 +165,23 @@ def _widest_gap(readings: list[_Reading]) -> float:
 
 def _join(readings: list[_Reading]) -> Curve:
     """A curve that is exact at each reading, and between two takes the shape that they saw."""
-    log_prices, computes = [], []
-    for dear, cheap in pairwise(readings):
-        edges = torch.cat([dear.curve.log_prices, cheap.curve.log_prices])
-        edges = edges.clamp(cheap.log_price, dear.log_price).unique().flip(0)
-        rises = [each.curve.compute(edges) for each in (dear, cheap)]
-        rises = [rise - rise[0] for rise in rises]
-        seen = [rise / rise[-1] for rise in rises if rise[-1] > 0]
-        # With no bid in between, the compute is the same at both ends.
-        shape = torch.stack(seen).mean(0) if seen else (edges < edges[0]).float()
-        log_prices.append(edges)
-        computes.append(dear.compute + (cheap.compute - dear.compute) * shape)
+    pairs = list(pairwise(readings))
+    for dear, cheap in pairs:
+        if cheap not in dear.stretches:
+            dear.stretches[cheap] = _stretch(dear, cheap)
+    log_prices, computes = zip(*(dear.stretches[cheap] for dear, cheap in pairs), strict=True)
     return Curve(torch.cat(log_prices), torch.cat(computes).cummax(0).values)
+
+
+def _stretch(dear: _Reading, cheap: _Reading) -> Curve:
+    edges = torch.cat([dear.curve.log_prices, cheap.curve.log_prices])
+    edges = edges.clamp(cheap.log_price, dear.log_price).unique().flip(0)
+    rises = [each.curve.compute(edges) for each in (dear, cheap)]
+    rises = [rise - rise[0] for rise in rises]
+    seen = [rise / rise[-1] for rise in rises if rise[-1] > 0]
+    # With no bid in between, the compute is the same at both ends.
+    shape = torch.stack(seen).mean(0) if seen else (edges < edges[0]).float()
+    return Curve(edges, dear.compute + (cheap.compute - dear.compute) * shape)
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """The stock order of a converted MLP's hidden units, in what is saved and loaded.
 
-Either order makes a valid folder. In the stock one a stock loader gives the original's very weights,
+Either order makes a valid folder. In the stock one a stock loader gives the original's weights,
 so its adapters still fit. transformers has no hook there, so the one model gets its own method.
 """
 
