@@ -145,7 +145,7 @@ def upcycle(
     sample = task.batches.sample(_SAMPLE_BATCHES)
 
     with ExitStack() as undo, torch.no_grad():
-        found = find_layers(task, sample, partial(_multiply, plan), _put)
+        found = find_layers(task, sample, partial(_multiply, plan), StackedMLP.put)
         unfuse(model, undo)
         for name, (layer, masked) in found.items():
             layer.put(model, name, undo)
@@ -181,10 +181,6 @@ def _plan(router: str, num_experts: int, target_compute: float, slices: int | No
             f"slices, which is {slices}. Change one of them."
         )
     return _Plan(router, slices, count // slices, winners)
-
-
-def _put(model: nn.Module, name: str, layer: StackedMLP, undo: ExitStack) -> None:
-    layer.put(model, name, undo)
 
 
 def _multiply(plan: _Plan, task: Task, site: Site, _: Activations) -> StackedMLP:

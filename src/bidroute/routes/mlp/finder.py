@@ -28,7 +28,7 @@ def find_layers[L](
     task: Task,
     sample: list[Any],
     build: Callable[[Task, Site, Activations], L],
-    put: Callable[[nn.Module, str, L, ExitStack], None],
+    put: Callable[[L, nn.Module, str, ExitStack], None],
 ) -> dict[str, tuple[L, Masked | None]]:
     """By its down projection's name, each layer that keeps the output, and the padding to skip.
 
@@ -57,7 +57,7 @@ def find_layers[L](
             """Install the whole group, or else as much of each half as passes."""
             with ExitStack() as trial:
                 for site in group:
-                    put(model, site.down, layers[site], trial)
+                    put(layers[site], model, site.down, trial)
                 problem = difference(sample[0], outputs[0])
                 if problem is None:
                     undo.enter_context(trial.pop_all())

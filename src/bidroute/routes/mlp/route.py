@@ -75,6 +75,6 @@ class MLPRoute(Route):
         }
 
 
-def _put(model: nn.Module, down: str, layer: SplitMLP, undo: ExitStack) -> None:
+def _put(layer: SplitMLP, model: nn.Module, down: str, undo: ExitStack) -> None:
     add_layer(model, f"{down}.{NAME}", layer, undo)
     layer.experts.arrange(True, undo)
