@@ -4,6 +4,7 @@ python benchmarks/conversion.py --task photos --model google/vit-base-patch16-22
 """
 
 import copy
+import statistics
 import time
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,6 @@ from typing import Any, Literal
 
 import torch
 from jsonargparse import auto_cli
-from onnxscript import ir
 from safetensors.torch import load_file
 from tasks import TASKS, Batch, Task
 from text_tasks import TEXT_TASKS
@@ -24,7 +24,6 @@ import bidroute.hf
 from bidroute import onnx
 from bidroute._utils.probes import copy_sharing
 from bidroute.checkpoint.records import read_all
-from bidroute.onnx.files import write
 from bidroute.pricing.dial import dial_of
 from bidroute.routes.registry import route_of
 from bidroute.search.bench import resolved
@@ -37,6 +36,13 @@ FILES = {"ONNX float32": "stock.onnx", "ONNX int8": "stock8.onnx", "ours, ONNX i
 def exported_part(model: nn.Module) -> nn.Module:
     """Generation stays in PyTorch, so of an encoder-decoder only the encoder is exported."""
     return model.get_encoder() if model.config.is_encoder_decoder else model
+
+
+def stock_int8(source: Path, target: Path) -> None:
+    """ONNX Runtime's own quantiser. Its 8-bit weights would overflow on x86 without VNNI."""
+    from onnxruntime.quantization import quantize_dynamic  # after `onnx` has muted its telemetry
+
+    quantize_dynamic(source, target, ["MatMul"], per_channel=True, reduce_range=True)
 
 
 def in_runtime(stock: nn.Module, path: Path, example: Batch) -> nn.Module:
@@ -56,9 +62,15 @@ def one_pass(model: nn.Module, batch: Batch) -> Any:
     return exported_part(model)(**batch)
 
 
-def loss(ours: dict[str, float], stock: dict[str, float]) -> float:
-    """In percent, of the first measure."""
-    return 100 - 100 * next(iter(ours.values())) / next(iter(stock.values()))
+def real_loss(task: Task, ours: list[Any], stock: list[Any]) -> tuple[float, float]:
+    """In percent of the task's first measure, with a standard error between the batches."""
+
+    def lost(answers: list[Any]) -> float:
+        mine, theirs = (next(iter(task.score(each, stock).values())) for each in (answers, stock))
+        return 100 - 100 * mine / theirs
+
+    parts = [lost([*stock[:at], own, *stock[at + 1 :]]) for at, own in enumerate(ours)]
+    return lost(ours), statistics.pstdev(parts) * len(parts) ** 0.5
 
 
 def unpadded(model: nn.Module, batch: Batch) -> Any:
@@ -99,8 +111,8 @@ def quality(task: Task, models: dict[str, nn.Module]) -> None:
                 judge = Judge(model, task.forward, batches, kind)
             stock = stock or answers
             scores = task.score(answers, stock)
-            lost = loss(scores, task.score(stock, stock))
-            rows.append({"data": title, "model": name, **scores, "loss, %": lost})
+            lost, noise = real_loss(task, answers, stock)
+            rows.append({"data": title, "model": name, **scores, "loss, %": lost, "±": noise})
             if judge is not None and name != "stock":
                 rows[-1]["estimate, %"] = 100 * judge(partial(task.forward, model)).estimate
             print(rows[-1], flush=True)
@@ -146,6 +158,7 @@ def main(
     parts: tuple[Part, ...] = ("speed_up", "export", "quality", "speed"),
     options: dict[str, Any] | None = None,
     seconds: float = 20,
+    seed: int = 0,
     out: Path = Path("runs/conversion"),
 ) -> None:
     """Speed a model up, save it, load it, and measure it.
@@ -159,8 +172,9 @@ def main(
             batch 1 and 8.
         options: For `speed_up`, if not its defaults.
         seconds: The least time to spend on each timing.
+        seed: For the fit, and for the order of the training data, and so for what is held out.
     """
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     loaded = (TASKS | TEXT_TASKS)[task](model, data, split, samples)
     stock, test = loaded.model, next(iter(loaded.judged.values()))
     print(hardware())
@@ -177,9 +191,10 @@ def main(
 
     if "export" in parts:
         path = onnx.export(exported_part(stock), test[0], out / FILES["ONNX float32"])
-        write(ir.load(path), out / FILES["ONNX int8"], int8=True)
+        stock_int8(path, out / FILES["ONNX int8"])
     if "export_ours" in parts:
-        onnx.export(exported_part(ours), test[0], out / FILES["ours, ONNX int8"], int8=True)
+        path = out / FILES["ours, ONNX int8"]
+        onnx.export(exported_part(ours), test[0], path, int8=True, accept_loss=True)
     files = {name: out / file for name, file in FILES.items() if (out / file).exists()}
     served = {name: in_runtime(stock, path, test[0]) for name, path in files.items()}
 

@@ -43,11 +43,15 @@ def logits(model: nn.Module, batch: Batch) -> Tensor:
 
 
 def halves(rows: Any, split: str) -> tuple[Any, Any]:
-    """Rows to fit on and to judge on. Settings are chosen on the last quarter of train."""
+    """Rows to fit on and to judge on. The splits train and pool judge on the end of train.
+
+    Any seed of torch's but 0 shuffles the rows to fit on.
+    """
     train = rows["train"]
     if split == "test":
-        return train, rows["test"]
-    cut = len(train) * 3 // 4
+        order = torch.randperm(len(train)).tolist() if torch.initial_seed() else range(len(train))
+        return [train[index] for index in order], rows["test"]
+    cut = len(train) * 3 // 4 if split == "train" else len(train) // 3
     return train[:cut], train[cut:]
 
 

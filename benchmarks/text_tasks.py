@@ -49,7 +49,12 @@ def sentiment(name: str, data: str, split: str, samples: int) -> Task:
     """`data` has the columns sentence and label. SST-2's mere phrases are left out."""
     model = tf.AutoModelForSequenceClassification.from_pretrained(name)
     tokenizer, (fitting, judged) = tf.AutoTokenizer.from_pretrained(name), load(data, split)
-    whole = [r["sentence"] for r in fitting if re.fullmatch(r"(\S+ ){10,}[.!?] ?", r["sentence"])]
+
+    def sentences(rows: list[Any]) -> list[Any]:
+        return [row for row in rows if re.fullmatch(r"(\S+ ){10,}[.!?] ?", row["sentence"])]
+
+    whole = [row["sentence"] for row in sentences(fitting)]
+    judged = judged if split == "test" else sentences(judged)
     labels = torch.tensor([row["label"] for row in judged[:samples]])
     test = batched(tokenizer, [row["sentence"] for row in judged[:samples]], 32)
 
@@ -60,9 +65,8 @@ def sentiment(name: str, data: str, split: str, samples: int) -> Task:
         pipeline = tf.pipeline("text-classification", model, tokenizer=tokenizer, batch_size=32)
         bidroute.hf.speed_up(pipeline, whole[:3000], **options)
 
-    return Task(
-        model, [], {"sentences": test}, logits, score, {"batch 32": (logits, test)}, speed_up
-    )
+    small, timed = batched(tokenizer, whole[:3000], 12), {"batch 32": (logits, test)}
+    return Task(model, small, {"sentences": test}, logits, score, timed, speed_up)
 
 
 def retrieval(name: str, data: str, split: str, samples: int) -> Task:
@@ -98,7 +102,8 @@ def retrieval(name: str, data: str, split: str, samples: int) -> Task:
         bidroute.hf.speed_up(encoder, texts(fitting), **options)
 
     parts = {"texts": test}, embed, score, {"batch 32": (embed, test)}, speed_up
-    return Task(encoder[0].model, [], *parts, kind="embeddings", forward=embed)
+    small = batched(encoder.tokenizer, texts(fitting)[::2] + texts(fitting)[1::2], 4)
+    return Task(encoder[0].model, small, *parts, kind="embeddings", forward=embed)
 
 
 def answering(name: str, data: str, split: str, samples: int) -> Task:
@@ -124,9 +129,8 @@ def answering(name: str, data: str, split: str, samples: int) -> Task:
         call = {"batch_size": 8}
         bidroute.hf.speed_up(model, pairs[0], processor=tokenizer, call_options=call, **options)
 
-    return Task(
-        model, [], {"questions": test}, answer, score, {"batch 8": (answer, test)}, speed_up
-    )
+    small, timed = batched(tokenizer, pairs[0], 2), {"batch 8": (answer, test)}
+    return Task(model, small, {"questions": test}, answer, score, timed, speed_up)
 
 
 def writing(name: str, data: str, split: str, samples: int) -> Task:
@@ -175,9 +179,8 @@ def language(name: str, data: str, split: str, samples: int) -> Task:
     def speed_up(model: nn.Module, **options: Any) -> None:
         bidroute.speed_up(model, windows(fitting, 300), **options)
 
-    return Task(
-        model, [], {"text": test}, surprise, score, {"256 tokens": (logits, test)}, speed_up
-    )
+    timed = {"256 tokens": (logits, test)}
+    return Task(model, windows(fitting, 100), {"text": test}, surprise, score, timed, speed_up)
 
 
 TEXT_TASKS = {each.__name__: each for each in (sentiment, retrieval, answering, writing, language)}

@@ -1,12 +1,15 @@
+import copy
 import re
 
 import onnx
+import onnxruntime
 import pytest
 import torch
 from architectures import DENSE, text
 from builders import DIM, make_layer, mlp
 from onnxscript import rewriter
 from onnxscript.rewriter.rules.common import slice_split_rule
+from test_token_route import Own
 from torch import nn
 from torch.testing import assert_close
 from transformers import BatchEncoding
@@ -27,6 +30,11 @@ class Stock(nn.Module):
     def forward(self, x, shift=0):
         y = self.dropout(self.mlp(x)) + shift
         return {"x": x, "parts": (y, [y.sum(-1), None]), "cache": object()}
+
+
+class Attending(Own):
+    def forward(self, x, real):
+        return super().forward(x, attn_mask=real)
 
 
 @pytest.fixture(scope="module")
@@ -90,9 +98,16 @@ def test_int8_takes_a_forward_and_leaves_only_its_files(large, tmp_path, monkeyp
     assert {file.name for file in tmp_path.iterdir()} == {"m.onnx", "m.onnx" + ".data" * large}
     graph = onnx.load(path).graph
     assert [each.name for each in graph.input] == ["input_0"]
-    assert [node.op_type for node in graph.node].count("MatMulInteger") == 2 + 2 * 2
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(path, options)
+    fused = onnx.load(tmp_path / "fused.onnx", load_external_data=False).graph
+    assert [node.op_type for node in fused.node].count("MatMulIntegerToFloat") == 2 + 2 * 2
     x = torch.randn(40, DIM)
     assert_close(Session(path)((x, torch.zeros(40))), model(x), atol=0.02, rtol=0)
+    if large:  # The first export's data file is in the way.
+        export(model, batch, path, forward=lambda m, b: -m(b[0]), int8=True)
+        assert_close(Session(path)((x, torch.zeros(40))), -model(x), atol=0.02, rtol=0)
 
 
 def test_a_failure_says_why_and_leaves_the_old_file(tmp_path):
@@ -126,6 +141,8 @@ def test_sizes_are_free_as_far_as_the_model_takes_them():
         (lambda m, x: sum(m(x[:, i]) for i in range(x.shape[1])), ["any", 5, DIM]),
         (lambda m, x: m(x[:, -80:] if x.shape[1] > 80 else x).mean(1), ["any", 5, DIM]),
         (lambda m, x: m(x if x.shape[1] % 2 else -x), ["any", 5, DIM]),
+        (lambda m, x: m(x if len(x) == 1 else x - x.mean(0)), [1, "any", DIM]),
+        (lambda m, x: m(x if x.shape[1] > 2 else -x), ["any", 5, DIM]),
     ],
 )
 def test_a_size_that_python_branches_on_is_fixed(forward, shape, tmp_path):
@@ -156,3 +173,61 @@ def test_an_export_leaves_out_the_slow_rewrite_and_puts_it_back():
     with hurried():
         assert set(rules) - set(rewriter._DEFAULT_REWRITE_RULES) == {slice_split_rule}
     assert rewriter._DEFAULT_REWRITE_RULES is rules
+
+
+def test_a_file_that_differs_is_refused_and_leaves_nothing(tmp_path):
+    def forward(model, x):  # Its small output is wrong, beside a large one.
+        return 1e4 * x, model(x) + torch.compiler.is_exporting()
+
+    with pytest.raises(ValueError, match="differs from PyTorch"):
+        export(nn.Linear(DIM, DIM), torch.randn(4, DIM), tmp_path / "m.onnx", forward=forward)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_output_that_rounding_can_tip_is_no_difference(tmp_path):
+    def forward(model, x):
+        return (model(x) + 1e-5 * torch.compiler.is_exporting() > 0).float()
+
+    model, x = nn.Linear(DIM, 300), torch.zeros(2, DIM)
+    model.weight.data.fill_(1), model.bias.data.fill_(-1)
+    x[:, 0] = 1
+    assert export(model, x, tmp_path / "m.onnx", forward=forward).exists()
+
+
+def test_joined_tokens_fail_on_a_mask_that_does_more_than_hide_padding(tmp_path):
+    model = Attending().eval()
+    x, real = torch.randn(3, 9, 16), torch.ones(3, 1, 9, 9, dtype=torch.bool)
+    bidroute.convert(model, [(x, real)], target_compute=0.8, route="tokens", steps=2)
+    with bidroute.fixed_counts(model, [(x, real)]):
+        session = Session(export(model, (x, real), tmp_path / "m.onnx"))
+        assert_close(session((x, real)), model(x, real))
+    with pytest.raises(ValueError, match="take only a padding mask"):
+        session((x, real.tril()))
+
+
+def test_in_int8_a_sample_does_not_depend_on_the_others(tmp_path):
+    model, x = nn.Sequential(mlp(200), make_layer(count=4)).eval(), torch.randn(6, DIM)
+    session = Session(export(model, x, tmp_path / "m.onnx", int8=True))
+    alone = torch.cat([session(row[None]) for row in x[:4]])
+    x[4], x[5, 3] = 1000 * x[4], torch.nan
+    assert_close(session(x)[:4], alone)
+    assert session(x)[5].isnan().all()
+
+
+def test_a_model_that_int8_ruins_is_refused_unless_that_is_accepted(tmp_path):
+    model, x = nn.Linear(DIM, DIM), torch.randn(8, DIM)
+    model.weight.data[:, 0], x[:, 0] = 0, 1e4  # One huge input leaves the others no digits.
+    with pytest.raises(ValueError, match="In int8 the file differs"):
+        export(model, x, tmp_path / "m.onnx", int8=True)
+    assert not list(tmp_path.iterdir())
+    assert export(model, x, tmp_path / "m.onnx", int8=True, accept_loss=True).exists()
+
+
+@pytest.mark.usefixtures("clock")
+def test_a_budget_that_was_chosen_in_float_is_not_exported_to_int8(tmp_path):
+    model, x = mlp(96), torch.randn(3, 100, DIM)
+    stock = copy.deepcopy(model)
+    bidroute.speed_up(model, x.unbind(), 0.2)
+    for each in model, bidroute.restore(stock, model.state_dict()):
+        with pytest.raises(ValueError, match=r"chose this model's budget for 'torch'.*=0\.2"):
+            export(each, x[0], tmp_path / "m.onnx", int8=True)

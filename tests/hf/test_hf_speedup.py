@@ -2,6 +2,8 @@
 
 import logging
 import random
+import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +15,8 @@ from PIL import Image
 from torch.testing import assert_close
 
 import bidroute.hf
-from bidroute.hf.recorder import generate_again, recording, written_logits
+from bidroute.hf.frontends import frontend
+from bidroute.hf.recorder import CALL, recording, written_logits
 from bidroute.routes.registry import route_of
 
 pytestmark = [pytest.mark.own_device, pytest.mark.usefixtures("clock")]
@@ -98,7 +101,12 @@ def test_a_generation_is_recorded_as_the_pass_that_gives_its_logits(name, beams)
     if beams == 1:
         assert_close(logits, steps[written[:, -steps.shape[1] :]], atol=1e-4, rtol=1e-4)
     assert_close(logits[0], steps[0, 0], atol=1e-4, rtol=1e-4)
-    assert len(generate_again(model, batch).logits) == steps.shape[1]
+    assert_close(batch[CALL].repeat(model).sequences, output.sequences)
+    if name == "gpt2":  # Another model follows the same text, and shows its own scores.
+        other, scores = build().eval(), batch[CALL].scores(model)
+        assert_close(batch[CALL].repeat(other).sequences, output.sequences)
+        assert (batch[CALL].scores(other) != scores).any(1).all()
+        assert beams > 1 or len(scores) == len(logits)
 
 
 def test_an_encoder_decoder_needs_no_decoder_inputs():
@@ -130,3 +138,142 @@ def test_bad_input_is_named(samples, options, message):
         bidroute.hf.speed_up(model, samples, **options)
     assert_same(snapshot(model), before)
     assert "forward" not in vars(model)
+
+
+def tokens_judged(table):
+    return int(re.search(r"from (\d+) tokens", table.caption)[1])
+
+
+def converted(model, batch, **options):
+    return bidroute.convert(model.eval(), [batch], target_compute=0.7, steps=2, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "served"),
+    [
+        ({"truncate_dim": 4}, lambda v: v[:, :4]),
+        ({"precision": "binary"}, torch.sign),
+        ({"precision": "ubinary", "truncate_dim": 8}, lambda v: v[:, :8].sign()),
+    ],
+)
+def test_the_vectors_that_encode_returns_are_judged(options, served, tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    config = tf.BertConfig(**TEXT | {"hidden_size": 16})
+    x = library.SentenceTransformer(saved(tf.BertModel(config), tmp_path))
+    batches = [dict(x.preprocess([each])) for each in texts()]
+
+    def embed(model, batch):
+        return model(dict(batch))["sentence_embedding"]
+
+    converted(x, dict(x.preprocess(texts())), route="tokens", forward=embed)
+    told = bidroute.hf.compare(x, texts(), [0.7], call_options={"batch_size": 8, **options})
+    true = bidroute.compare(
+        x, batches, [0.7], kind="embeddings", forward=lambda m, b: served(embed(m, b))
+    )
+    assert told.rows[1].loss == pytest.approx(true.rows[1].loss, rel=0.02)
+
+
+def test_a_cross_encoders_queries_are_judged_as_rankings(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "bidroute")
+    model = tf.BertForSequenceClassification(tf.BertConfig(**TEXT, num_labels=1))
+    x = pytest.importorskip("sentence_transformers").CrossEncoder(saved(model, tmp_path))
+    pairs = [(query, each) for each in texts(8) for query in "abcdef"]
+    bidroute.hf.speed_up(x, pairs, **LOOSE, call_options={"batch_size": 8})
+    assert "as for scores, rankings" in caplog.text
+
+
+def test_a_zero_shot_pipeline_is_judged_on_other_labels_too():
+    names = {"contradiction": 0, "neutral": 1, "entailment": 2}
+    model = tf.BertForSequenceClassification(tf.BertConfig(**TEXT, num_labels=3, label2id=names))
+    x = tf.pipeline("zero-shot-classification", model, tokenizer=tokenizer())
+    with pytest.raises(ValueError, match="call_options"):
+        bidroute.hf.speed_up(x, texts())
+    converted(model, dict(tokenizer()(texts(), padding=True, return_tensors="pt")), route="tokens")
+    options = {"call_options": {"candidate_labels": ["b", "a"], "hypothesis_template": "{}"}}
+    both, own = (
+        bidroute.hf.compare(x, texts(12), [0.7, 1], other_labels=others, **options)
+        for others in (["c", "d", "e"], [])
+    )
+    assert "12 samples: scores as for classes; scores for other labels as for" in both.caption
+    assert "other labels" not in own.caption
+    assert both.rows[1].loss >= own.rows[1].loss > 1e-4 > both.rows[2].loss
+
+
+def whisper():
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 48}
+    sizes = {f"{side}_{k}": v for side in ("encoder", "decoder") for k, v in sizes.items()}
+    ids = {"pad_token_id": 2, "bos_token_id": 2, "eos_token_id": 2, "decoder_start_token_id": 3}
+    sizes |= {"vocab_size": 60, "d_model": 16, "num_mel_bins": 16, "max_source_positions": 50}
+    config = tf.WhisperConfig(init_std=0.2, begin_suppress_tokens=None, **sizes, **ids)
+    model = tf.WhisperForConditionalGeneration(config)
+    model.generation_config = tf.GenerationConfig(
+        no_timestamps_token_id=49, is_multilingual=False, max_initial_timestamp_index=2, **ids
+    )
+    batch = {"input_features": torch.randn(4, 16, 100), "decoder_input_ids": torch.full((4, 2), 3)}
+    extractor = tf.WhisperFeatureExtractor(feature_size=16, chunk_length=1)
+    return converted(model, batch), partial(extractor, sampling_rate=16000)
+
+
+def clips(*lengths):
+    return [0.1 * torch.randn(length).numpy() for length in lengths]
+
+
+def test_every_window_of_a_long_recording_is_judged():
+    (model, extractor), audio = whisper(), clips(40_000)
+    extractor = partial(extractor, truncation=False, padding="longest", return_attention_mask=True)
+    options = {"max_new_tokens": 4, "return_timestamps": True}
+    with bidroute.budget(model, 1):
+        written = model.generate(**extractor(audio, return_tensors="pt"), **options).shape[1]
+    table = bidroute.hf.compare(model, audio, [1], processor=extractor, call_options=options)
+    assert tokens_judged(table) >= written > 8
+    assert table.rows[1].loss < 1e-5
+
+
+def test_audio_may_be_of_unequal_lengths_and_the_model_of_16_bits():
+    (model, extractor), audio = whisper(), clips(800, 900, 1000)
+    options = {"batch_size": 3, "max_new_tokens": 2}
+    table = bidroute.hf.compare(
+        model.bfloat16(), audio, [1], processor=extractor, call_options=options
+    )
+    assert tokens_judged(table) == 6
+    sizes = {"conv_dim": [12], "conv_stride": [20], "conv_kernel": [20]}
+    model = tf.Wav2Vec2ForCTC(tf.Wav2Vec2Config(**TEXT, **sizes, num_conv_pos_embedding_groups=2))
+    converted(model, torch.randn(2, 800))
+    options = {"processor": tf.Wav2Vec2FeatureExtractor(), "call_options": {"batch_size": 3}}
+    assert "3 samples" in bidroute.hf.compare(model, audio, [1], **options).caption
+
+
+@pytest.mark.parametrize(
+    "draft", ["assistant_model", "prompt_lookup_num_tokens", "do_sample", None]
+)
+def test_every_token_is_judged_however_it_is_written(draft):
+    build, draw = DENSE["gpt2"]
+    model, options = converted(build(), draw()), {"max_new_tokens": 6, "min_new_tokens": 6}
+    ways = {"assistant_model": build().eval(), "prompt_lookup_num_tokens": 2, "do_sample": True}
+    options |= {draft: ways[draft]} if draft else {}
+    names = ["input_ids", "attention_mask", *([] if draft else ["token_type_ids"])]
+    words = tokenizer(model_input_names=names)
+    table = bidroute.hf.compare(model, texts(2), [0.7, 1], processor=words, call_options=options)
+    assert tokens_judged(table) == 12
+    assert table.rows[1].loss > 1e-5 > table.rows[2].loss
+
+
+@torch.no_grad()
+def test_a_prompts_image_reaches_both_the_fit_and_the_judge():
+    sizes = {key: TEXT[key] for key in TEXT.keys() - {"vocab_size", "pad_token_id"}}
+    vision = tf.CLIPVisionConfig(**sizes, image_size=8, patch_size=4)
+    config = tf.LlavaConfig(
+        vision_config=vision, text_config=DENSE["llama"][0]().config, image_token_id=4
+    )
+    model = tf.LlavaForConditionalGeneration(config).eval()
+
+    def processor(text, images, **options):
+        words = tokenizer(model_input_names=["input_ids", "attention_mask"])(text, **options)
+        return {**words, "pixel_values": torch.stack(images)}
+
+    samples = [{"text": "[MASK] " * 4 + "a b", "images": x} for x in torch.randn(2, 3, 8, 8)]
+    with recording(model) as batches:
+        frontend(model, processor, {"max_new_tokens": 3}, []).run(samples)
+    first, second = (batch[CALL].scores(model) for batch in batches)
+    assert not torch.allclose(first[0], second[0], atol=1e-4)
+    assert_close(written_logits(model, batches[0])["logits"], first, atol=1e-4, rtol=1e-4)

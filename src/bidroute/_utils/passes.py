@@ -10,6 +10,7 @@ from torch.compiler import is_exporting
 from torch.utils.module_tracker import ModuleTracker
 
 from bidroute._torch import (
+    assert_on_device,
     in_dispatch_mode,
     outside_the_export,
     real_tensor,
@@ -18,6 +19,7 @@ from bidroute._torch import (
     tree_map_only,
 )
 
+CHECK = "bidroute check"  # marks the node of an ONNX graph that fails for `checked`
 _TRACKER = ModuleTracker()  # It is never entered, so it hooks nothing.
 
 
@@ -63,3 +65,20 @@ def beforehand[R](function: Callable[..., R], *args: Any) -> R | None:
         return None
     with outside_the_export():
         return function(*tree_map_only(Tensor, lambda t: originals[id(t)].detach(), args))
+
+
+def checked(mask: Tensor, fact: Tensor, message: str) -> Tensor:
+    """Return `mask`, and fail on the device or in a graph unless the scalar `fact` is true."""
+    if not (exporting_in_python() and torch.onnx.is_in_onnx_export()):
+        assert_on_device(fact, message)
+        return mask
+    # ONNX has no assertion, but every runtime refuses to reshape one element into two.
+    size = 2 - fact.long().reshape(1)
+    one = torch.onnx.ops.symbolic(
+        "::Reshape",
+        (torch.ones_like(size), size),
+        dtype=size.dtype,
+        shape=[1],
+        metadata_props={CHECK: message},
+    )
+    return mask & (one.sum() > 0)

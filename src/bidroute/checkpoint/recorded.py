@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from bidroute._utils.options import find, kind_of
 from bidroute._utils.tensors import FullPrecisionBuffers
 from bidroute.checkpoint import migration, records
-from bidroute.checkpoint.records import FORMAT, KEY, Records, State
+from bidroute.checkpoint.records import FORMAT, KEY, NOTES, Records, State
 
 # Records of one kind of layer have one size, so that any can be loaded in place of any other.
 _BYTES = 1024
@@ -25,10 +25,12 @@ class Recorded(FullPrecisionBuffers):
     Attributes:
         kinds: Every subclass, by its name.
         settings: The entries of `record` that must be this module's own in any that it loads.
+        notes: What is saved with the record, but has no part in building the module.
     """
 
     kinds: ClassVar[dict[str, type[Recorded]]] = {}
     settings: ClassVar[tuple[str, ...]] = ()
+    notes: dict[str, Any] | None = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -65,7 +67,8 @@ class Recorded(FullPrecisionBuffers):
 
     def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
         size = len(self.get_buffer(KEY))
-        entry = records.write(self.record() | {"kind": kind_of(self), "format": FORMAT}, size)
+        record = self.record() | {"kind": kind_of(self), "format": FORMAT}
+        entry = records.write(record | ({NOTES: self.notes} if self.notes else {}), size)
         if len(entry) > size:
             raise ValueError(
                 f"The options of a routed layer take {len(entry)} bytes as JSON, and can take "
@@ -75,6 +78,7 @@ class Recorded(FullPrecisionBuffers):
 
     def _before_loading(self, state: dict[str, Any], prefix: str) -> None:
         if record := _checked(self, state, prefix):
+            self.notes = record.pop(NOTES, None)
             self.load_record(record)
         if (saved := state.get(prefix + KEY)) is not None:
             state[prefix + KEY] = torch.zeros_like(self.get_buffer(KEY), device=saved.device)

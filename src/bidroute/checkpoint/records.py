@@ -18,6 +18,7 @@ type Records = Mapping[str, dict[str, Any]]  # by their modules' names
 
 FORMAT = 3
 KEY = "bidroute"
+NOTES = "bidroute.notes"  # the entry of a record for `Recorded.notes`
 DAMAGED = (
     f"An entry {KEY!r} of this state_dict is damaged. Keep it as it was saved, and average only "
     "models that were built alike, or that come from one call of convert or of time_experts."

@@ -4,6 +4,8 @@ import inspect
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import batched
 from typing import Any
 
 from bidroute._utils import checks
@@ -12,7 +14,8 @@ from bidroute._utils.clock import devices_of, now
 from bidroute._utils.probes import evaluating
 from bidroute._utils.progress import say
 from bidroute.hf.frontends import Frontend, frontend
-from bidroute.hf.recorder import Batch, generate_again, generates, recording, written_logits
+from bidroute.hf.generation import Generation
+from bidroute.hf.recorder import CALL, Batch, arguments_in, recording, written_logits
 from bidroute.pricing.dial import budget, dial_of
 from bidroute.search import comparison, speedup
 from bidroute.search.bench import Trial
@@ -24,6 +27,7 @@ from bidroute.search.speedup import TIME_LIMIT, check_request
 _MOST_SAMPLES = 6000
 _RECORDING_TIME = 0.1  # of the time limit
 _FEWEST_BATCHES = 3
+OTHER_LABELS = "science", "sports", "politics", "business", "art"
 
 
 def speed_up[X](
@@ -33,25 +37,29 @@ def speed_up[X](
     *,
     processor: Any = None,
     call_options: Mapping[str, Any] | None = None,
+    other_labels: Sequence[str] = OTHER_LABELS,
     time_limit: float = TIME_LIMIT,
     **options: Any,
 ) -> X:
     """`bidroute.speed_up` for whatever takes raw samples. It works in place, and returns `x`.
 
-    It runs `x` on the samples, and records the calls that reach the model. Generation is timed
-    whole, and judged on the tokens that the stock model wrote.
+    It runs `x` on the samples, records the calls that reach the model, and judges what your own
+    call returns. Generation is timed whole, and judged on each token that the stock model wrote.
 
     Args:
         x: A `SentenceTransformer`, a `CrossEncoder`, a pipeline or a transformers model.
-        samples: Texts, pairs of texts, images or audio, as `x` takes them.
+        samples: Texts, pairs of texts, images or audio, as `x` takes them. For a `processor`,
+            each may be a dict of its arguments, such as `{"images": image, "text": prompt}`.
         max_loss: The share of the task's quality that may be lost.
         processor: For a transformers model, its tokenizer or processor.
         call_options: The keywords that you give `encode`, `predict`, the pipeline or `generate`,
             such as `{"batch_size": 8}`.
+        other_labels: A zero-shot pipeline must stay within `max_loss` with these labels too. If
+            yours never change, `[]` finds more speed.
         time_limit: Seconds, with the recording.
         options: Others of `bidroute.speed_up`. A `metric` gets the model that `x` runs.
     """
-    front, start = frontend(x, processor, call_options or {}), now(())
+    front, start = frontend(x, processor, call_options or {}, other_labels), now(())
     check_request(front.model, max_loss, _checked(speedup.speed_up, options)["routes"])
     batches = _record(front, samples, _RECORDING_TIME * checks.number("time_limit", time_limit))
     if len(batches) < 2:
@@ -61,7 +69,7 @@ def speed_up[X](
         )
     left = max(time_limit - (now(()) - start), 0)
     speedup.speed_up(
-        front.model, batches, max_loss, time_limit=left, **_how(front, batches) | options
+        front.model, batches, max_loss, time_limit=left, **_how(front, batches, options)
     )
     return x
 
@@ -73,15 +81,16 @@ def compare(
     *,
     processor: Any = None,
     call_options: Mapping[str, Any] | None = None,
+    other_labels: Sequence[str] = OTHER_LABELS,
     **options: Any,
 ) -> Comparison:
     """`bidroute.compare` for what `speed_up` takes, with the arguments of those two."""
-    front = frontend(x, processor, call_options or {})
+    front = frontend(x, processor, call_options or {}, other_labels)
     _checked(comparison.compare, options)
     # What is written at the highest budget is the stock model's text.
     with budget(front.model, dial_of(front.model)[2]):
         batches = _record(front, samples, _RECORDING_TIME * TIME_LIMIT)
-    return comparison.compare(front.model, batches, budgets, **_how(front, batches) | options)
+    return comparison.compare(front.model, batches, budgets, **_how(front, batches, options))
 
 
 def _checked(function: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
@@ -106,20 +115,60 @@ def _record(front: Frontend, samples: Iterable[Any], seconds: float) -> list[Bat
             raise OutOfTime
 
     with evaluating(front.model.modules()), recording(front.model, check) as batches:
-        front.run(drawn[:1])  # The first call is slow.
+        try:
+            front.run(drawn[:1])  # The first call is slow.
+        except Exception as error:
+            error.add_note("This was the first sample's call. Its keywords go in call_options.")
+            raise
         start = now(devices)
         front.run(drawn[:size])
         count = max(int(seconds / (now(devices) - start + 1e-9)), _FEWEST_BATCHES)
         batches.clear()
-        # In one call, since a front end may sort its samples by length.
         with suppress(OutOfTime):
-            front.run(drawn[: count * size])
+            _run(front, front.choose(drawn, count * size), batches)
     if not batches:
         raise ValueError("The samples never reached the model's forward or generate.")
     return batches
 
 
-def _how(front: Frontend, batches: list[Batch]) -> dict[str, Any]:
-    if all(map(generates, batches)):
-        return {"forward": written_logits, "serve": generate_again, "kind": "generated"}
-    return {"forward": front.forward, "kind": front.kind}
+@dataclass
+class _Samples:
+    """The raw samples of one call. They stay whole when its batch is cut up."""
+
+    samples: list[Any]
+
+
+def _run(front: Frontend, samples: list[Any], batches: list[Batch]) -> None:
+    """Fill `batches`. Where the user's call is judged, one batch stands for each such call."""
+    if front.answer is None:
+        front.run(samples)
+        return
+    calls, draw = (
+        [list(each) for each in batched(samples, front.batch_size, strict=False)],
+        random.Random(0),
+    )
+    for own in draw.sample(calls, len(calls)):  # The time may run out.
+        start = len(batches)
+        try:
+            front.run(own)
+        finally:
+            made = batches[start:]
+            batches[start:] = [draw.choice(made) | {CALL: _Samples(own)}] if made else []
+
+
+def _how(front: Frontend, batches: list[Batch], options: dict[str, Any]) -> dict[str, Any]:
+    """The user's `options`, and for the rest what suits these batches."""
+    how: dict[str, Any] = {"forward": front.forward, "kind": front.kind}
+    if all(isinstance(batch.get(CALL), Generation) for batch in batches):
+        how = {
+            "forward": written_logits,
+            "serve": lambda model, batch: batch[CALL].repeat(model),
+            "answer": lambda model, batch: batch[CALL].scores(model),
+            "kind": "generated",
+        }
+    elif (answer := front.answer) is not None:
+        how["answer"] = lambda model, batch: answer(model, batch[CALL].samples)
+    if "forward" in options:  # It picks what is judged, from the model's own arguments.
+        own = options["forward"]
+        how |= {"answer": None, "forward": lambda model, batch: own(model, arguments_in(batch))}
+    return how | {name: value for name, value in options.items() if name != "forward"}

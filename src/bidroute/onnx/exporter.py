@@ -1,35 +1,33 @@
 """From a model and a batch to a file."""
 
-import math
 import os
 import tempfile
 import warnings
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bidroute._torch import assume
 from bidroute._utils.batches import Forward, call
 from bidroute._utils.probes import evaluating, uncompiled
-from bidroute._utils.rejections import call_theirs
+from bidroute.core.promise import Promise
 from bidroute.onnx.assumptions import assumed_sizes
 from bidroute.onnx.files import write
+from bidroute.onnx.graph import Graph
+from bidroute.onnx.int8 import quantize
 from bidroute.onnx.settings import hurried, quiet
-from bidroute.onnx.shapes import Place, free_sizes, several
+from bidroute.onnx.shapes import free_sizes, several
 from bidroute.onnx.signature import (
     BUDGET,
     METADATA,
     Signature,
     constants,
     leaves,
-    mapped,
     outline,
     tensors,
 )
-from bidroute.pricing import budget
+from bidroute.onnx.verification import INT8, Verifier
 from bidroute.pricing.dial import dial_of
 
 _OPSET = 20  # the first with Gelu
@@ -43,10 +41,12 @@ def export(
     forward: Forward | None = None,
     int8: bool = False,
     budget_input: bool = False,
+    accept_loss: bool = False,
 ) -> Path:
     """Write `model`, in eval mode, to an ONNX file of standard operators. Returns its path.
 
-    Routing stays dynamic, and so do batch size and length where the model allows. After an error,
+    Routing stays dynamic, and so do batch size and length where the model allows. The file is run
+    beside PyTorch, on `batch` and on other sizes, and one that differs is refused. After an error,
     whatever was at `path` is still there.
 
     Args:
@@ -58,6 +58,8 @@ def export(
         int8: Whether the large products run in int8. The bidders stay in float32.
         budget_input: Whether the graph takes the budget, as a float32 scalar named `compute`.
             Otherwise it has the model's present price.
+        accept_loss: Whether to write an int8 file that may lose more than the `max_loss` of a
+            model from `speed_up`, or whose outputs are far from PyTorch's.
 
     Examples:
         >>> from bidroute import BiddingRouter, FeedForwardExperts, MixtureOfExperts
@@ -79,6 +81,14 @@ def export(
             "The model has 16-bit weights, for which ONNX Runtime lacks operators on a CPU. Call "
             "model.float() first, or use torch.onnx.export for another runtime."
         )
+    promise = Promise.of(model)
+    if int8 and promise and promise.runtime != "onnx-int8" and not accept_loss:
+        raise ValueError(
+            f"speed_up chose this model's budget for {promise.runtime!r}, and in int8 it may lose "
+            f"more than max_loss={promise.max_loss:g}. Speed the stock model up with "
+            'runtime="onnx-int8". Or measure this one with compare(..., runtime="onnx-int8"), set '
+            "a budget, and pass accept_loss=True."
+        )
     inputs = tensors(batch, "input")
     if not inputs:
         raise TypeError(
@@ -88,10 +98,10 @@ def export(
     if budget_input and BUDGET in inputs:
         raise ValueError(f"The budget's input is named {BUDGET!r}. Give the batch's another key.")
 
-    graph = _Graph(model, batch, forward or call, list(inputs))
+    graph = Graph(model, batch, forward or call, list(inputs))
     with evaluating(graph.modules()), torch.no_grad(), uncompiled():
         if budget_input:
-            inputs[BUDGET] = torch.tensor(dial_of(model)[2], dtype=torch.float32, device="cpu")
+            inputs[BUDGET] = _scalar(dial_of(model)[1])
         output = graph.run(*(t.clone() for t in inputs.values()))
         names = {n: f"output_{n}" if n in inputs else n for n in tensors(output, "output")}
         if not names:
@@ -99,41 +109,28 @@ def export(
                 f"The model returned a {type(output).__name__} with no tensor to make an output "
                 "of. Pass a forward that returns a tensor, or a tuple or dict of them."
             )
+        fixed = constants(leaves(batch, "input")) if forward is None else None
+        signature = Signature(graph.names, fixed, budget_input, outline(output, names))
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-            program = _traced(graph, inputs, list(names.values()))
-            fixed = constants(leaves(batch, "input")) if forward is None else None
-            signature = Signature(graph.names, fixed, budget_input, outline(output, names))
-            program.model.metadata_props[METADATA] = signature.dumps()
-            write(program.model, Path(folder) / path.name, int8)
+            draft = Path(folder) / path.name
+            traced = _verified(graph, inputs, list(names.values()), signature, draft)
+            if int8:
+                quantize(traced)
+                for file in Path(folder).iterdir():
+                    file.unlink()
+                write(traced, draft)
+                if not (accept_loss or promise):
+                    _check_int8(graph, draft, list(inputs.values()))
             for file in sorted(Path(folder).iterdir(), reverse=True):  # the weights first
                 file.replace(path.with_name(file.name))
     return path
 
 
-class _Graph(nn.Module):
-    """The model as a function from the batch's tensors, and perhaps a budget, to the output's."""
-
-    def __init__(self, model: nn.Module, batch: Any, forward: Forward, names: list[str]) -> None:
-        super().__init__()
-        self.model, self.names = model, names
-        self.greatest: dict[Place, float] = {}  # of the sizes that are free
-        # In a closure, or the export would take the batch's tensors for this module's state.
-        self.call = lambda given: call_theirs(forward, model, mapped(batch, given.get, "input"))
-
-    def run(self, *inputs: Tensor) -> Any:
-        with budget(self.model, inputs[-1]) if len(inputs) > len(self.names) else nullcontext():
-            return self.call(dict(zip(self.names, inputs, strict=False)))
-
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        for (index, dim), size in self.greatest.items():
-            if size < math.inf:
-                assume(inputs[index].shape[dim] <= size)
-        return tuple(tensors(self.run(*inputs), "output").values())
-
-
-def _traced(graph: _Graph, inputs: dict[str, Tensor], outputs: list[str]) -> Any:
-    """The program, with only those sizes free that it is right for."""
+def _verified(
+    graph: Graph, inputs: dict[str, Tensor], outputs: list[str], signature: Signature, path: Path
+) -> Any:
+    """Write the graph in float, with only those sizes free that it is right for, and return it."""
     names, given = list(inputs), list(inputs.values())
     example = several(graph.run, given)
     # What a layer does for lengths that the model doesn't take can stay out of the graph.
@@ -141,15 +138,17 @@ def _traced(graph: _Graph, inputs: dict[str, Tensor], outputs: list[str]) -> Any
     graph.greatest = free_sizes(graph.run, example, sorted(limits))
     while True:
         program = _trace(graph, example, names, outputs)
-        assumed = assumed_sizes(program.exported_program, graph.run, example)
-        if not assumed:
-            return program
-        if any(dim == 0 for _, dim in assumed):
+        if not (wrong := assumed_sizes(program.exported_program, graph.run, example)):
+            program.model.metadata_props[METADATA] = signature.dumps()
+            write(program.model, path)
+            verifier = Verifier(graph, path, given)
+            _check_float(graph, verifier, example)
+            if not (wrong := verifier.wrong_sizes(example)):
+                return program.model
+        if any(dim == 0 for _, dim in wrong):
             example = given
-        graph.greatest = {at: size for at, size in graph.greatest.items() if at not in assumed}
-        sizes = ", ".join(
-            f"{names[i]}.shape[{d}] = {given[i].shape[d]}" for i, d in sorted(assumed)
-        )
+        graph.greatest = {at: size for at, size in graph.greatest.items() if at not in wrong}
+        sizes = ", ".join(f"{names[i]}.shape[{d}] = {given[i].shape[d]}" for i, d in sorted(wrong))
         warnings.warn(
             f"The file takes only {sizes}, since the model's Python code branches or loops on it. "
             "For other sizes, use tensor operators there, or export once for each.",
@@ -157,7 +156,32 @@ def _traced(graph: _Graph, inputs: dict[str, Tensor], outputs: list[str]) -> Any
         )
 
 
-def _trace(graph: _Graph, example: list[Tensor], inputs: list[str], outputs: list[str]) -> Any:
+def _check_float(graph: Graph, verifier: Verifier, example: list[Tensor]) -> None:
+    trials = [example]
+    if len(example) > len(graph.names):
+        low, _, high = dial_of(graph.model)
+        trials += [[*example[:-1], _scalar(compute)] for compute in (high, (low + high) / 2)]
+    if error := max(map(verifier.excess, trials)):
+        raise ValueError(
+            f"On this batch the file differs from PyTorch by {error:.1%}, so it was not kept. A "
+            "graph has no place for Python's own state or random numbers, and ONNX computes a few "
+            "operators otherwise. Export parts of the model, with forward=, to find the cause."
+        )
+
+
+def _check_int8(graph: Graph, path: Path, given: list[Tensor]) -> None:
+    if error := Verifier(graph, path, given, INT8).excess(given):
+        raise ValueError(
+            f"In int8 the file differs from PyTorch by {error:.0%}, so it was not kept. Export it "
+            "in float, or pass accept_loss=True and check it on your own task."
+        )
+
+
+def _scalar(compute: float) -> Tensor:
+    return torch.tensor(compute, dtype=torch.float32, device="cpu")
+
+
+def _trace(graph: Graph, example: list[Tensor], inputs: list[str], outputs: list[str]) -> Any:
     shapes = tuple(
         {dim: torch.export.Dim.AUTO for index, dim in graph.greatest if index == each}
         for each in range(len(example))

@@ -1,6 +1,7 @@
 """Runs an exported file on torch's tensors."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 from bidroute._utils import checks
+from bidroute._utils.passes import CHECK
+from bidroute._utils.rejections import InputError, call_theirs
 from bidroute.onnx.signature import BUDGET, METADATA, Signature, constants, filled, leaves
 
 
@@ -27,6 +30,7 @@ class Session:
             raise FileNotFoundError(f"There is no file {path}. bidroute.onnx.export writes one.")
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
+        options.log_severity_level = 4  # It would print each error as well as raise it.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self.runtime = onnxruntime.InferenceSession(self.path, options, ["CPUExecutionProvider"])
         metadata = self.runtime.get_modelmeta().custom_metadata_map
@@ -54,7 +58,12 @@ class Session:
         given |= self._budget(compute)
         feed = {name: self._input(name, given.get(name)).numpy(force=True) for name in self._shapes}
         self._check_constants(given)
-        values = map(torch.from_numpy, self.runtime.run(self._outputs, feed))
+        try:
+            values = map(torch.from_numpy, call_theirs(self.runtime.run, self._outputs, feed))
+        except Exception as error:
+            if check := re.search(rf"Name:'([^']*) \({CHECK}", str(error)):
+                raise InputError(f"{check[1]}. Run such a batch in PyTorch.") from None
+            raise
         return filled(self._signature.output, dict(zip(self._outputs, values, strict=True)))
 
     def __repr__(self) -> str:

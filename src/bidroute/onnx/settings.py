@@ -11,14 +11,13 @@ from onnxscript.rewriter.rules.common import slice_split_rule
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Hold back the exporter's and the quantiser's advice, which is about calls that we make."""
-    before, handlers = logging.root.manager.disable, logging.root.handlers[:]
+    """Hold back the exporter's advice, which is about calls that we make."""
+    before = logging.root.manager.disable
     logging.disable(max(before, logging.WARNING))
     try:
         yield
     finally:
         logging.disable(before)
-        logging.root.handlers[:] = handlers  # The quantiser sets up logging, if no one has.
 
 
 @contextmanager

@@ -20,12 +20,32 @@ Place = tuple[int, int]  # an input, and one of its dimensions
 
 def runs(run: Callable[..., object], inputs: list[Tensor], sizes: dict[Place, int]) -> bool:
     """Whether `run` takes the inputs with these sizes changed."""
-    resized = list(inputs)
-    for (index, dim), size in sizes.items():
-        resized[index] = _resized(resized[index], dim, size)
     with Rejection() as rejection, warnings.catch_warnings(action="ignore"):
-        call_theirs(run, *(t.clone() for t in resized))
+        call_theirs(run, *(t.clone() for t in resized(inputs, sizes)))
     return not rejection
+
+
+def resized(inputs: list[Tensor], sizes: dict[Place, int]) -> list[Tensor]:
+    """Cut the inputs to these sizes, or repeat their first entries, which are seldom padding."""
+    inputs = list(inputs)
+    for (index, dim), size in sizes.items():
+        t = inputs[index]
+        picks = torch.arange(size, device=t.device)
+        inputs[index] = t.index_select(dim, picks.where(picks < t.shape[dim], 0))
+    return inputs
+
+
+def groups_of(inputs: list[Tensor]) -> list[frozenset[Place]]:
+    """Sets of equal sizes, which may have to change together, as those of ids and their mask do."""
+    groups: dict[object, set[Place]] = defaultdict(set)
+    for index, tensor in enumerate(inputs):
+        image = tensor.ndim > 3 and tensor.is_floating_point()  # whose size is kept
+        for dim, size in enumerate(tensor.shape[:1] if image else tensor.shape):
+            # But a batch may be as large as a length, or either as large as the features.
+            features = tensor.is_floating_point() and dim == tensor.ndim - 1
+            for kind in ("any", dim, f"features: {features}") if size > 1 else ():
+                groups[size, kind].add((index, dim))
+    return list(dict.fromkeys(map(frozenset, groups.values())))
 
 
 def several(run: Callable[..., object], inputs: list[Tensor]) -> list[Tensor]:
@@ -43,18 +63,7 @@ def free_sizes(
 
     That is infinite, unless a length fails just above one of the `limits`.
     """
-    # Equal sizes may have to change together, as those of ids and their mask do.
-    groups: dict[object, set[Place]] = defaultdict(set)
-    for index, tensor in enumerate(inputs):
-        image = tensor.ndim > 3 and tensor.is_floating_point()  # whose size is kept
-        for dim, size in enumerate(tensor.shape[:1] if image else tensor.shape):
-            # But a batch may be as large as a length, or either as large as the features.
-            features = tensor.is_floating_point() and dim == tensor.ndim - 1
-            for kind in ("any", dim, f"features: {features}") if size > 1 else ():
-                groups[size, kind].add((index, dim))
-
-    takes = partial(runs, run, inputs)
-    trials = dict.fromkeys(map(frozenset, groups.values()))
+    takes, trials = partial(runs, run, inputs), groups_of(inputs)
     free = [g for g in trials if takes({(i, d): inputs[i].shape[d] - 1 for i, d in g})]
     greatest = {place: math.inf for group in free for place in group}
     few = {place: 2 for place in greatest if place[1] == 0}  # samples, to keep long runs short
@@ -65,9 +74,3 @@ def free_sizes(
                 greatest |= dict.fromkeys(group, limit)
                 break
     return greatest
-
-
-def _resized(tensor: Tensor, dim: int, size: int) -> Tensor:
-    """Cut `tensor`, or repeat its first entry, which is seldom padding."""
-    index = torch.arange(size, device=tensor.device)
-    return tensor.index_select(dim, index if size <= tensor.shape[dim] else index * 0)

@@ -14,7 +14,7 @@ from torch import nn
 
 from bidroute._utils.probes import device_of
 from bidroute._utils.wrappers import assign, unwrap_forward, wrap_forward
-from bidroute.checkpoint.records import Records
+from bidroute.checkpoint.records import NOTES, Records
 from bidroute.core.layer import RoutedLayer
 from bidroute.pricing.calibration import CALIBRATION_BATCHES
 from bidroute.pricing.market import Market
@@ -46,7 +46,7 @@ class AddedLayer(RoutedLayer):
     @classmethod
     def from_saved(cls, model: nn.Module, name: str, record: dict[str, Any]) -> Self:
         """An unloaded layer for this place in `model`, which may have another head now."""
-        options = {key: value for key, value in record.items() if key not in ("kind", "format")}
+        options = {key: record[key] for key in record.keys() - {"kind", "format", NOTES}}
         return cls(**options).to(device_of(host_of(model, name)))
 
     def attach(self, model: nn.Module, name: str) -> None:

@@ -20,4 +20,5 @@ class Eager:
     def load(
         self, model: nn.Module, calls: Calls, batch: Any, routed: bool
     ) -> Callable[[float | None], Running]:
-        return lambda _: Running(partial(calls.forward, model), partial(calls.serve, model), model)
+        forward, serve, answer = (partial(each, model) for each in calls)
+        return lambda _: Running(forward, serve, answer, model)

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from bidroute._utils.probes import copy_sharing
 from bidroute._utils.progress import say
+from bidroute._utils.wrappers import by_name
 from bidroute.runtimes.runtime import Calls, Running
 
 
@@ -37,13 +39,17 @@ class Onnx:
         say(f"Exporting the {'routed' if routed else 'stock'} model")
         with TemporaryDirectory() as folder, torch.enable_grad():
             path = Path(folder) / "model.onnx"
-            options = {"int8": self._int8, "budget_input": routed}
+            options = {"int8": self._int8, "budget_input": routed, "accept_loss": True}
             session = onnx.Session(
                 onnx.export(model, batch, path, forward=calls.forward, **options)
             )
 
         def at(compute: float | None) -> Running:
             run = partial(session, compute=compute)
-            return Running(run, run, run)
+            if calls.answer is calls.forward:
+                return Running(run, run, run, run)
+            served = copy_sharing(model)
+            served.forward = lambda *args, **kwargs: run(by_name(model, args, kwargs))
+            return Running(run, run, partial(calls.answer, served), run)
 
         return at

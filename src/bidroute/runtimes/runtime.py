@@ -13,15 +13,17 @@ type Run = Callable[[Any], Any]  # from a batch to an output
 class Calls(NamedTuple):
     """How the user runs a model."""
 
-    forward: Forward  # gives what is judged
+    forward: Forward  # is one pass
     serve: Forward  # is what is timed
+    answer: Forward  # gives what is judged
 
 
 class Running(NamedTuple):
     """A model at one budget, in a runtime."""
 
-    answer: Run
+    forward: Run
     serve: Run
+    answer: Run
     subject: Any  # what a metric gets
 
 

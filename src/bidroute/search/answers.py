@@ -1,110 +1,145 @@
-"""Reads a model's answers from its output, without those for padding."""
+"""Reads a model's answers from its output: every tensor, as each kind that it may be."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from bidroute._torch import keystr, tree_leaves_with_path
-from bidroute._utils.batches import Forward, as_tree
+from bidroute._utils.batches import as_tree
 from bidroute._utils.rejections import InputError
-from bidroute._utils.wrappers import by_name
-from bidroute.core.padding import real_tokens
 from bidroute.routes.losses import field, main_tensor
 
-_IGNORED_LABEL = -100
-# What transformers returns beside the logits, and no task reads.
-_INCIDENTAL = "loss", "hidden_state", "attentions", "past_key_values", "router_logits", "cache"
+UNKNOWN = "unknown"
+QUERIES = "queries"  # the entry of an output that says which scores are ranked together
+# What transformers returns beside its answers, and no task reads.
+_INCIDENTAL = {
+    *(
+        f"{side}{name}"
+        for side in ("", "encoder_", "decoder_", "cross_", "mask_decoder_", "vision_", "text_")
+        for name in ("hidden_states", "attentions", "router_logits", "model_output")
+    ),
+    *("loss", "loss_dict", "aux_loss", "past_key_values", "cache_params", "rope_deltas"),
+    *("encoder_last_hidden_state", "image_hidden_states", "auxiliary_outputs", QUERIES),
+}
 
 
 class Unjudgeable(InputError):
     """No measure can be taken of this output."""
 
 
-def kind_of(model: nn.Module, output: Any) -> str | None:
-    """What kind of answers an output holds, if it says so."""
+class Answers(NamedTuple):
+    """One tensor of an output, as the rows that a measure takes."""
+
+    kind: str
+    values: Tensor  # [n, C], in float32 unless they are integers
+    samples: Tensor  # [n], the sample that each row belongs to
+
+
+def kind_of(model: nn.Module, output: Any) -> str:
+    """What kind of answers an output's main tensor holds, if it says so."""
     if field(output, "start_logits") is not None:
         return "spans"
-    if field(output, "last_hidden_state") is not None and field(output, "logits") is None:
-        return None  # A bare encoder's other outputs follow from it.
-    logits = field(output, "logits")
-    if len(names := _answers_in(output)) > 1:
-        raise Unjudgeable(
-            f"The model returns {', '.join(names)}, and no one measure covers them all. Pass "
-            "metric=, or a forward that returns what must be kept, as one tensor."
-        )
-    if logits is None:
-        return None
-    if logits.shape[-1] == 1 or _problem(model) == "regression":
+    if (logits := field(output, "logits")) is None:
+        return UNKNOWN
+    problem = getattr(getattr(model, "config", None), "problem_type", None)
+    if logits.shape[-1] == 1 or problem == "regression":
         return "scores"
     if logits.ndim <= 2:
-        return "labels" if _problem(model) == "multi_label_classification" else "classes"
+        return "labels" if problem == "multi_label_classification" else "classes"
     vocabulary = getattr(model, "get_output_embeddings", lambda: None)()
     return "labels" if vocabulary is None else "text"
 
 
-def with_padding(
-    model: nn.Module, forward: Forward, batch: Any, mask: str | None
-) -> tuple[Any, Tensor | None]:
-    """The output for `batch`, and which of its tokens [B, L] are real, if the call says so."""
-    calls: list[dict[str, Any]] = []
-
-    def note(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        calls.append(by_name(model, args, kwargs))
-
-    with model.register_forward_pre_hook(note, with_kwargs=True):
-        output = forward(model, batch)
-    named = calls[-1] if calls else {}
-    if not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-        masks = [real_tokens(named, name) for name in (mask, "src_key_padding_mask") if name]
-    else:
-        labels = named.get("labels")
-        masks = [real_tokens(named, "decoder_attention_mask")]
-        masks.append(labels != _IGNORED_LABEL if isinstance(labels, Tensor) else None)
-    return output, next((real for real in masks if real is not None), None)
-
-
-def answers(kind: str, output: Any, real: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The rows [n, C] that a measure takes, in float32, and the sample [n] that each belongs to."""
-    values = main_tensor(output).float()
-    present = real.any(1) if real is not None and real.ndim == 2 else None  # for each sample
+def answers_in(output: Any, kind: str, real: Tensor | None) -> dict[str, Answers]:
+    """All that a task may read of `output`, by name. Only its main tensor is of this `kind`."""
+    tensors, found = _tensors(output), {}
     if kind == "spans":
-        if field(output, "end_logits") is None:
-            raise ValueError('kind="spans" needs an output with start_logits and end_logits.')
-        values = torch.stack(
-            [field(output, f"{end}_logits") for end in ("start", "end")], 1
-        ).float()
-        if real is not None:
-            values = values.masked_fill(~real[:, None].to(values.device), -1e4)
-        real = None
-    elif kind == "labels" and values.ndim == 2:  # Each label is a choice of its own.
+        found["spans"] = spans(output, real)
+        tensors = {n: t for n, t in tensors.items() if n not in ("start_logits", "end_logits")}
+    elif floats := [name for name, t in tensors.items() if t.is_floating_point()]:
+        main = "logits" if "logits" in floats else floats[0]
+        # Several sets of labels have a kind in common, if they are named as "scores for ...".
+        alike = [name for name in floats if name == main or name.startswith(f"{main} for ")]
+        if kind != UNKNOWN:
+            found = {name: _rows(kind, tensors.pop(name), real) for name in alike}
+    for name, tensor in tensors.items():
+        found[name] = _rows(UNKNOWN if tensor.is_floating_point() else "exact", tensor, real)
+        if found[name].kind == UNKNOWN and tensor.ndim > 2 and not _has_tokens(tensor, real):
+            found[f"{name}, channels first"] = _rows(UNKNOWN, tensor.movedim(1, -1), None)
+    return found
+
+
+def spans(output: Any, real: Tensor | None) -> Answers:
+    """A row for the start of each sample's answer, and one for its end."""
+    ends = [field(output, f"{end}_logits") for end in ("start", "end")]
+    if any(end is None for end in ends):
+        raise ValueError('kind="spans" needs an output with start_logits and end_logits.')
+    values = torch.stack(ends, 1).float()
+    if real is not None:
+        real = real.to(values.device)
+        values = values.masked_fill(~real[:, None], -1e4)[real.any(1)]
+    samples = torch.arange(len(values), device=values.device)
+    return Answers("spans", values.flatten(0, 1), samples.repeat_interleave(2))
+
+
+def queries_in(output: Any, batch: Any, real: Tensor | None) -> list[Any] | None:
+    """Each sample's query, as the output names it, or as a pair of texts has it.
+
+    A tokenizer ends both texts of a pair with the same separator.
+    """
+    if (named := field(output, QUERIES)) is not None:
+        return list(named.tolist() if isinstance(named, Tensor) else named)
+    ids = field(batch, "input_ids")
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or len(ids) != len(main_tensor(output)):
+        return None
+    rows = ids if real is None else map(Tensor.__getitem__, ids, real, strict=True)
+    return [tuple(row[: row.index(row[-1])]) if row else None for row in map(Tensor.tolist, rows)]
+
+
+def _tensors(output: Any) -> dict[str, Tensor]:
+    """By name, without what is incidental. A scalar, as a loss, counts only if it is all."""
+    if isinstance(output, Mapping):
+        output = {name: part for name, part in output.items() if name not in _INCIDENTAL}
+    leaves = {
+        keystr(path).replace("['", ".").replace("']", "").removeprefix("."): leaf
+        for path, leaf in tree_leaves_with_path(as_tree(output))
+        if isinstance(leaf, Tensor)
+    }
+    if not leaves:
+        raise Unjudgeable(
+            f"The model's output, a {type(output).__name__}, holds no tensor. Pass a forward that "
+            "returns one, or a metric."
+        )
+    leaves = {n: t for n, t in leaves.items() if t.ndim} or {n: t[None] for n, t in leaves.items()}
+    return {name if name[:1].isalpha() else f"output{name}": t for name, t in leaves.items()}
+
+
+def _has_tokens(tensor: Tensor, real: Tensor | None) -> bool:
+    return real is not None and tensor.shape[:2] in (real.shape, real.shape[::-1])
+
+
+def _rows(kind: str, values: Tensor, real: Tensor | None) -> Answers:
+    values = values if kind == "exact" else values.float()
+    real = None if real is None else real.to(values.device)
+    present = real.any(1) if real is not None and real.ndim == 2 else None  # for each sample
+    if kind == "labels" and values.ndim == 2:  # Each label is a choice of its own.
         values, real = values[..., None], None
-    elif kind == "scores" and real is not None and values.shape == real.shape:
+    elif kind == "exact" or (kind == "scores" and real is not None and values.shape == real.shape):
         values = values[..., None]
     elif kind == "labels" and values.ndim > 3:  # A label for each pixel.
         values = values.movedim(1, -1)
     elif values.ndim < 2:
-        values = values.reshape(-1, 1)
+        values = values[:, None]
+    elif kind == UNKNOWN and real is not None and values.shape == real.shape:
+        values = values.where(real, values.where(real, 0).amin(1, True))  # so padding never wins
     if real is not None and values.ndim > 2 and values.shape[:2] != real.shape:
         values = values.transpose(0, 1) if values.shape[:2] == real.shape[::-1] else values
     samples = torch.arange(len(values), device=values.device).view(-1, *[1] * (values.ndim - 2))
     samples = samples.expand(values.shape[:-1])
     if real is not None and values.ndim > 2 and values.shape[:2] == real.shape:
-        values, samples = (t[real.to(t.device)] for t in (values, samples))
+        values, samples = values[real], samples[real]
     elif present is not None and len(values) == len(present):
-        values, samples = (t[present.to(t.device)] for t in (values, samples))
-    return values.reshape(-1, values.shape[-1]), samples.flatten()
-
-
-def _answers_in(output: Any) -> list[str]:
-    """The names of the tensors that a task may read."""
-    found = tree_leaves_with_path(as_tree(output))
-    tensors = (
-        path for path, t in found if isinstance(t, Tensor) and t.is_floating_point() and t.ndim
-    )
-    names = (f"output{keystr(path)}" for path in tensors)
-    return [name for name in names if not any(word in name for word in _INCIDENTAL)]
-
-
-def _problem(model: nn.Module) -> str | None:
-    return getattr(getattr(model, "config", None), "problem_type", None)
+        values, samples = values[present], samples[present]
+    return Answers(kind, values.flatten(0, -2), samples.flatten())

@@ -15,9 +15,9 @@ from bidroute._utils.progress import say
 from bidroute.pricing import set_compute
 from bidroute.runtimes import RUNTIMES
 from bidroute.runtimes.runtime import Calls, Running
-from bidroute.search.answers import kind_of
-from bidroute.search.judge import Judge, Loss, Metric, MetricJudge
-from bidroute.search.measures import OF_TOKENS
+from bidroute.search.answers import UNKNOWN, kind_of
+from bidroute.search.judge import Judge, Metric, MetricJudge
+from bidroute.search.parts import Loss
 from bidroute.search.races import race
 from bidroute.search.report import Comparison, Row
 
@@ -30,6 +30,7 @@ class Trial(NamedTuple):
 
     forward: Forward
     serve: Forward  # what is timed
+    answer: Forward  # what is judged
     kind: str
     metric: Metric | None = None
     runtime: str = "torch"
@@ -38,12 +39,11 @@ class Trial(NamedTuple):
 
 def resolved(kind: str, stock: nn.Module, output: Any) -> str:
     """The kind that `"auto"` stands for."""
-    if kind == "auto" and (kind := kind_of(stock, output) or "auto") == "auto":
+    if kind == "auto" and (kind := kind_of(stock, output)) == UNKNOWN:
         say(
-            "The output doesn't say what it is, so every change in it counts as a loss. If it "
-            'holds "classes" or "embeddings", kind= finds more speed.'
+            "The output doesn't say what it is, so it must pass as every kind that it could be. "
+            'kind=, such as "classes" or "embeddings", finds more speed.'
         )
-        return "scores"
     return kind
 
 
@@ -55,20 +55,17 @@ class Bench:
     ) -> None:
         self._hopeless = hopeless  # a loss that needs no exact figure
         self.stock, self.batches, self.trial = stock, batches, trial
+        self.weakest = ""  # the part of the output that lost most in the last row
         exact = RUNTIMES[trial.runtime].exact
         self._judge: Judge | MetricJudge
         if trial.metric is None:
-            self._judge = judge = Judge(stock, trial.forward, batches, trial.kind, trial.mask)
-            unit = "tokens" if trial.kind in OF_TOKENS else "samples"
-            count = judge.rows if trial.kind in OF_TOKENS else judge.samples
-            basis = f"estimated from {count:,} {unit}, as for {trial.kind}"
+            self._judge = Judge(stock, trial.forward, batches, trial.kind, trial.mask, trial.answer)
         else:
             own = stock if exact else partial(trial.forward, stock)
             self._judge = MetricJudge(trial.metric, own)
-            basis = f"by metric, which gives the stock model {self._judge.stock:.4g}"
         place = "" if exact else f" in {trial.runtime}"
         self.table = Comparison(
-            [], f"Loss is {basis}. FLOPs and time{place} are means of a few batches."
+            [], f"Loss is {self._judge}. FLOPs and time{place} are means of a few batches."
         )
 
         self._devices: set[torch.device] = set()  # of all that has been loaded
@@ -79,7 +76,7 @@ class Bench:
         counted = min(max(int(_GLANCE[0] / self._seconds), 1), len(batches), 8)
         self._counted = batches[len(batches) // counted // 2 :: len(batches) // counted][:counted]
         loss = Loss(0) if exact else self._loss(self._stock)
-        self.table.rows.append(Row("stock", None, *loss, self._flops(stock), 0, 1))
+        self.table.rows.append(Row("stock", None, *loss[:2], self._flops(stock), 0, 1))
 
     @property
     def resolution(self) -> float:
@@ -89,7 +86,7 @@ class Bench:
     def loaded(self, model: nn.Module, routed: bool = True) -> Callable[[Any], Running]:
         """Put `model` in the runtime. The result takes a budget, and leaves the dial there."""
         self._devices.update(devices_of(model))
-        calls = Calls(self.trial.forward, self.trial.serve)
+        calls = Calls(*self.trial[:3])
         running = RUNTIMES[self.trial.runtime].load(model, calls, self.batches[0], routed)
 
         def at(compute: float | None) -> Running:
@@ -101,7 +98,8 @@ class Bench:
 
     def measure(self, route: str, model: nn.Module, compute: float, running: Running) -> Row:
         """Add the row of a model that `loaded` has put at this budget."""
-        row = Row(route, compute, *self._loss(running), self._flops(model), 0, 1)
+        estimate, allowance, self.weakest = self._loss(running)
+        row = Row(route, compute, estimate, allowance, self._flops(model), 0, 1)
         self.table.rows.append(row)
         return self.time(row, running, _GLANCE)
 
@@ -119,9 +117,9 @@ class Bench:
         return rows[index]
 
     def _loss(self, running: Running) -> Loss:
-        return self._judge(
-            running.answer if self.trial.metric is None else running.subject, self._hopeless
-        )
+        if isinstance(self._judge, MetricJudge):
+            return self._judge(running.subject)
+        return self._judge(running.forward, self._hopeless, running.answer)
 
     def _flops(self, model: nn.Module) -> float:
         runs = (partial(self.trial.serve, model, batch) for batch in self._counted)

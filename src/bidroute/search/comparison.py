@@ -34,6 +34,7 @@ def compare(
     kind: str = "auto",
     forward: Forward = call,
     serve: Forward | None = None,
+    answer: Forward | None = None,
     runtime: str = "torch",
     mask: str | None = "attention_mask",
     stock: nn.Module | None = None,
@@ -47,7 +48,7 @@ def compare(
         model: A model with a dial, as `speed_up` and `convert` leave it.
         batches: Batches of the shape that you serve, which the model was not fitted on.
         budgets: By default the present one, 1, and those of 0.25, 0.5 and 0.75 that it can reach.
-        metric: As in `speed_up`, and so are `kind`, `forward`, `serve`, `runtime` and `mask`.
+        metric: As in `speed_up`, and so are the arguments from `kind` to `mask`.
         stock: The model to compare with. By default it is rebuilt from `model`, with any tuned
             weights. A model that has no stock form is compared with itself at its highest budget.
         max_batches: How many batches to run. They are drawn evenly from all.
@@ -60,7 +61,7 @@ def compare(
         >>> [(row.route, row.compute, row.loss > 1e-6) for row in table.rows]
         [('stock', None, False), ('experts', 0.5, True), ('experts', 1.0, False)]
     """
-    trial = checked_trial(forward, serve, kind, metric, runtime, mask)
+    trial = checked_trial(forward, serve, answer, kind, metric, runtime, mask)
     market = priced_market(model)
     sample = Batches(batches, checks.whole("max_batches", max_batches)).sample(max_batches)
     low, present, high = dial_of(model)
@@ -81,7 +82,7 @@ def compare(
             stock = copy_sharing(model, prices)
         undo.enter_context(evaluating(stock.modules()))
         if metric is None:
-            trial = trial._replace(kind=resolved(kind, stock, forward(stock, sample[0])))
+            trial = trial._replace(kind=resolved(kind, stock, trial.answer(stock, sample[0])))
         bench = Bench(stock, sample, trial)
         at = bench.loaded(model)
         for compute in budgets:
@@ -95,6 +96,7 @@ def compare(
 def checked_trial(
     forward: Forward,
     serve: Forward | None,
+    answer: Forward | None,
     kind: str,
     metric: Metric | None,
     runtime: str,
@@ -102,8 +104,9 @@ def checked_trial(
 ) -> Trial:
     """These arguments, if they go together."""
     checks.choice("kind", kind, KINDS)
-    RUNTIMES[checks.choice("runtime", runtime, RUNTIMES)].check(Calls(forward, serve or forward))
-    for name, function in {"forward": forward, "serve": serve, "metric": metric}.items():
+    calls = Calls(forward, serve or forward, answer or forward)
+    RUNTIMES[checks.choice("runtime", runtime, RUNTIMES)].check(calls)
+    for name, function in (calls._asdict() | {"metric": metric}).items():
         if function is not None and not callable(function):
             raise TypeError(f"{name} must be a function, got {type(function).__name__}")
-    return Trial(forward, serve or forward, kind, metric, runtime, mask)
+    return Trial(*calls, kind, metric, runtime, mask)

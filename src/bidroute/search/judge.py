@@ -2,49 +2,89 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bidroute._utils.batches import Forward
 from bidroute._utils.progress import progress
+from bidroute._utils.rejections import Rejection, call_theirs
+from bidroute.routes.outputs import with_padding
 from bidroute.runtimes.runtime import Run
-from bidroute.search.answers import Unjudgeable, answers, with_padding
-from bidroute.search.measures import OF_ODDS, OF_TOKENS, OF_VECTORS, Odds, labels
+from bidroute.search.answers import Unjudgeable, answers_in, queries_in
+from bidroute.search.measures import OF_TOKENS
+from bidroute.search.parts import Loss, Part
+from bidroute.search.recombination import recombined
 
 Metric = Callable[[Any], float]
 
-# A rare, large loss may be missing from a sample. So many more answers count as lost.
-_UNSEEN = 0.1
+# New data has about this share of close calls, or more. Training data may have almost none.
+_CLOSE_CALLS = 0.1
 
 
-class Loss(NamedTuple):
-    """A share of the stock model's quality."""
-
-    estimate: float
-    allowance: float = 0  # for the size of the sample: a standard error, and `_UNSEEN`
-
-    @property
-    def bound(self) -> float:
-        return self.estimate + self.allowance
-
-
-class _Reference(NamedTuple):
-    batch: Any
-    real: Tensor | None
-    samples: Tensor
-    stock: Any  # `Odds`, or vectors
-
-
-class Judge:
+class Sample:
     """Runs the stock model on `batches` once, and compares any other's answers with its.
 
     Attributes:
-        samples: How many samples the batches hold.
-        rows: How many answers, as for each token of a text.
+        parts: Each tensor of the output. The first is the main one.
+    """
+
+    def __init__(
+        self, stock: nn.Module, forward: Forward, batches: list[Any], kind: str, mask: str | None
+    ) -> None:
+        self._kind, self._batches = kind, batches
+        self._real: list[Tensor | None] = []
+        parts: dict[str, Part] = {}
+        for index, batch in enumerate(progress(batches, len(batches), "judging")):
+            output, real = with_padding(stock, forward, batch, mask)
+            self._real.append(real)
+            queries = queries_in(output, batch, real) if kind == "scores" else None
+            for name, answers in answers_in(output, kind, real).items():
+                if name not in parts:
+                    parts[name] = Part(name, answers.kind, len(batches))
+                parts[name].add(index, answers, queries)
+        self.parts = [part for part in parts.values() if part.rows]
+        if not self.parts:
+            raise Unjudgeable("The held-out batches are all padding.")
+
+    def __call__(self, run: Run, hopeless: float = math.inf) -> Loss:
+        """It stops after a quarter of the batches if those have clearly lost over `hopeless`."""
+        order = sorted(range(len(self._batches)), key=lambda index: index % 4 > 0)
+        ours: dict[Part, dict[int, Tensor]] = {part: {} for part in self.parts}
+
+        def worst() -> Loss:
+            return max((part.loss(ours[part]) for part in ours), key=lambda loss: loss.bound)
+
+        for done, index in enumerate(progress(order, len(order), "judging"), 1):
+            found = answers_in(run(self._batches[index]), self._kind, self._real[index])
+            for part in ours:
+                ours[part][index] = part.kept(index, found.get(part.name))
+            if done == len(order[::4]) > 1 and hopeless < math.inf:
+                loss = worst()
+                if loss.estimate - loss.allowance > hopeless:
+                    return loss
+        return worst()
+
+    def __str__(self) -> str:
+        main, masks = self.parts[0], [real for real in self._real if real is not None]
+        size = f"{main.rows:,} tokens" if self._kind in OF_TOKENS else f"{main.samples:,} samples"
+        if masks and self._kind not in OF_TOKENS:
+            lengths = [length for real in masks for length in real.sum(-1).view(-1).tolist()]
+            size += f" of {min(lengths)} to {max(lengths)} tokens"
+        ways = (f"{part.name} as for {', '.join(part.measure_names)}" for part in self.parts)
+        return f"{size}: {'; '.join(ways)}"
+
+
+class Judge:
+    """Estimates the loss on new data: that of the part of the output that loses most.
+
+    A model's answers to its training data hardly change when it gets less compute. If the samples
+    have too few close calls, recombined ones make up the rest.
+
+    Args:
+        forward: The model's pass, which can take any tensors.
+        answer: Gives what is judged of `batches`, if that is not the output of `forward`.
     """
 
     def __init__(
@@ -54,79 +94,44 @@ class Judge:
         batches: list[Any],
         kind: str,
         mask: str | None = "attention_mask",
+        answer: Forward | None = None,
     ) -> None:
-        self.kind, self.samples, self._probable = kind, 0, False
-        found = []
-        for batch in progress(batches, len(batches), "judging"):
-            output, real = with_padding(stock, forward, batch, mask)
-            values, samples = answers(kind, output, real)
-            if values.isnan().any():
-                raise Unjudgeable("The stock model's output has a NaN in it. Check batches.")
-            kept = Odds.of(values) if kind in OF_TOKENS else values
-            found.append(_Reference(batch, real, samples + self.samples, kept))
-            self.samples += int(samples.max()) + 1 if len(samples) else 0
-        if kind in OF_ODDS and kind not in OF_TOKENS:
-            # No logits would all lie from 0 to 1, so the model ends in a softmax or a sigmoid.
-            self._probable = all(((r.stock >= 0) & (r.stock <= 1)).all() for r in found)
-            found = [r._replace(stock=Odds.of(self._logits(r.stock))) for r in found]
-        elif kind in OF_VECTORS and len({r.stock.shape[1] for r in found}) > 1:
-            found = [
-                _Reference(batch, real, samples.repeat_interleave(t.shape[1]), t.reshape(-1, 1))
-                for batch, real, samples, t in found
-            ]
-        self._references = found
-        self.rows = sum(len(each.samples) for each in self._references)
-        if not self.rows:
-            raise Unjudgeable("The held-out batches are all padding.")
+        own = answer is not None and answer is not forward  # It may reorder the samples.
+        self._given = Sample(stock, answer or forward, batches, kind, None if own else mask)
+        self._made: Sample | None = None
+        self._weight = 0.0  # of the recombined samples
+        close = self._given.parts[0].close_calls
+        if close is None or close >= _CLOSE_CALLS:
+            return
+        with Rejection():  # A model need not take what it never got from the user.
+            made = recombined(batches, mask)
+            self._made = Sample(stock, partial(call_theirs, forward), made, kind, mask)
+            more = (self._made.parts[0].close_calls or 0) - close
+            self._weight = (_CLOSE_CALLS - close) / max(more, _CLOSE_CALLS - close)
 
-    @cached_property
+    @property
     def resolution(self) -> float:
         """The least loss that it can vouch for."""
-        count = self.rows if self.kind in OF_TOKENS else self.samples
-        if self.kind == "labels":  # One clip or page may hold hundreds.
-            stock = _joined([each.stock for each in self._references])
-            count = max(count, int(labels(stock, stock)[1].count_nonzero()))
-        return _UNSEEN / count
+        return max(part.resolution for part in self._given.parts)
 
-    def __call__(self, run: Run, hopeless: float = math.inf) -> Loss:
-        """It stops after a quarter of the batches if those have clearly lost over `hopeless`."""
-        early, ours = self._references[::4], []
-        order = [*early, *(each for index, each in enumerate(self._references) if index % 4)]
-        for batch, real, _, stock in progress(order, len(order), "judging"):
-            ours.append(self._kept(answers(self.kind, run(batch), real)[0], stock))
-            if len(ours) == len(early) > 1 and hopeless < math.inf:
-                loss = self._loss(early, ours)
-                if loss.estimate - loss.allowance > hopeless:
-                    return loss
-        return self._loss(order, ours)
+    def __call__(self, run: Run, hopeless: float = math.inf, answer: Run | None = None) -> Loss:
+        """The loss of a model whose `forward` is `run`. Above `hopeless`, it may be rough."""
+        given = self._given(answer or run, hopeless)
+        if self._made is None or given.estimate > hopeless:
+            return given
+        made, weight = self._made(run, hopeless / self._weight), self._weight
+        estimate = given.estimate + weight * (made.estimate - given.estimate)
+        allowance = math.hypot((1 - weight) * given.allowance, weight * made.allowance)
+        mixed = Loss(estimate, max(allowance, self.resolution), made.part)
+        return mixed if mixed.bound > given.bound else given
 
-    def _kept(self, values: Tensor, stock: Any) -> Any:
-        """Our answers in the form of the `stock` ones."""
-        if self.kind in OF_ODDS:
-            return Odds.of(self._logits(values.to(stock.classes.device)), stock.classes)
-        return values.to(stock.device).reshape(stock.shape)
-
-    def _loss(self, references: list[_Reference], ours: list[Any]) -> Loss:
-        stocks = [each.stock for each in references]
-        if self.kind in OF_ODDS:
-            lost, had = OF_ODDS[self.kind](_joined(stocks), _joined(ours))
-        else:
-            lost, had = OF_VECTORS[self.kind](torch.cat(stocks), torch.cat(ours))
-        # The rows of one sample rise and fall together, so the error is between samples.
-        owners = torch.cat([each.samples for each in references]).cpu()
-        lost, had = (owners.bincount(t.cpu().double()) for t in (lost, had))
-        total = had.sum().clamp(min=1e-30)
-        share = float(lost.sum() / total)
-        error = float((lost - share * had).norm() / total)
-        if not math.isfinite(share):
-            return Loss(math.inf)
-        return Loss(share, error + self.resolution)
-
-    def _logits(self, values: Tensor) -> Tensor:
-        """A lone value is that of a class beside its own absence."""
-        if values.shape[1] == 1:
-            return F.pad(values.logit(1e-7) if self._probable else values, (1, 0))
-        return values.clamp(min=1e-30).log() if self._probable else values
+    def __str__(self) -> str:
+        if self._made is None:
+            return f"estimated from {self._given}"
+        return (
+            f"estimated from {self._given}. The model is as sure of these as of training data, so "
+            f"recombined ones count for {self._weight:.0%}"
+        )
 
 
 class MetricJudge:
@@ -143,13 +148,9 @@ class MetricJudge:
                 "must return a finite number other than 0, where higher is better."
             )
 
-    def __call__(self, model: Any, hopeless: float = math.inf) -> Loss:
+    def __call__(self, model: Any) -> Loss:
         loss = (self.stock - float(self._metric(model))) / abs(self.stock)
         return Loss(math.inf if math.isnan(loss) else loss)
 
-
-def _joined(odds: list[Odds]) -> Odds:
-    """One batch may have fewer classes than another, as the places where a span can start."""
-    width = max(each.probabilities.shape[1] for each in odds)
-    padded = [F.pad(p, (0, width - p.shape[1])) for _, p in odds]
-    return Odds(torch.cat([each.classes[:, :1] for each in odds]), torch.cat(padded))
+    def __str__(self) -> str:
+        return f"by metric, which gives the stock model {self.stock:.4g}"

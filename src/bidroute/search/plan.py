@@ -62,11 +62,14 @@ class Workload(NamedTuple):
     seconds: float
     items: float  # tokens, or whatever else its linear layers run on
     samples: float
-    answers: float  # the vectors of its output
+    answers: float  # the vectors that are judged
+    judging: float  # the seconds that it takes to get those
     divisible: bool  # whether its first samples alone get what they get in it
 
     @classmethod
-    def of(cls, model: nn.Module, forward: Forward, batches: list[Any]) -> Workload:
+    def of(
+        cls, model: nn.Module, forward: Forward, answer: Forward, batches: list[Any]
+    ) -> Workload:
         rows: list[int] = []
         found, part, devices = [], None, devices_of(model)
         with Rejection():  # of a batch that is cut wrongly. This pass also warms the model up.
@@ -82,20 +85,23 @@ class Workload(NamedTuple):
                     hooks.enter_context(module.register_forward_pre_hook(note))
             for batch in batches:
                 rows[:], start = [1], now(devices)
-                whole = main_tensor(forward(model, batch))
-                found.append(
-                    (now(devices) - start, max(rows), _samples(batch), whole.shape[:-1].numel())
-                )
+                judged = whole = main_tensor(forward(model, batch))
+                judging = seconds = now(devices) - start
+                items = max(rows)
+                if answer is not forward:
+                    judged = tree_leaves(answer(model, batch))[0]
+                    judging = now(devices) - start - seconds
+                found.append((seconds, items, _samples(batch), judged.shape[:-1].numel(), judging))
         divisible = False
         if part is not None and part.ndim and part.shape == (first := whole[: len(part)]).shape:
             divisible = mismatch(part, first) <= WHOLE_MODEL
-        seconds, items, samples, answers = map(fmean, zip(*found, strict=True))
-        return cls(seconds, items, samples, answers, divisible)
+        seconds, items, samples, answers, judging = map(fmean, zip(*found, strict=True))
+        return cls(seconds, items, samples, max(answers, 1), judging, divisible)
 
     def held_out(self, batches: int, limit: float, kind: str) -> int:
         """How many of so many batches to judge on."""
         answers = self.answers if kind in OF_TOKENS else self.samples
-        most = _HELD_TIME * limit / self.seconds, _HELD_ITEMS / self.items
+        most = _HELD_TIME * limit / self.judging, _HELD_ITEMS / self.items
         return max(
             round(min(_HELD * batches, *most, _HELD_ANSWERS[kind in OF_TOKENS] / answers)), 1
         )

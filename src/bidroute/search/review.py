@@ -11,6 +11,7 @@ from bidroute._utils.probes import copy_sharing, evaluating
 from bidroute._utils.progress import say, silence
 from bidroute._utils.rejections import Rejection
 from bidroute.routes.task import Task
+from bidroute.search.answers import UNKNOWN
 from bidroute.search.bench import resolved
 from bidroute.search.judge import Judge
 from bidroute.search.races import race
@@ -24,7 +25,7 @@ def reviewer(task: Task, held: list[Any]) -> Callable[[], None]:
     with Rejection() as rejection, torch.no_grad(), silence():
         stock = copy_sharing(model) if task.teacher is None else task.teacher
         kind = resolved("auto", stock, forward(stock, held[0]))
-        kind = "classes" if (kind, task.loss) == ("scores", "kl") else kind
+        kind = "classes" if (kind, task.loss) == (UNKNOWN, "kl") else kind
         judge = Judge(stock, forward, held, kind, task.mask)
     if rejection:  # A model that cannot be copied or judged still converts.
         return partial(say, f"The result could not be judged: {rejection.error}")
@@ -36,8 +37,8 @@ def reviewer(task: Task, held: list[Any]) -> Callable[[], None]:
             pace = race(*rivals, held, devices_of(model), 0, 4)
         say(
             f"At compute {task.target:g} the model loses about {loss.estimate:.1%} ± "
-            f"{loss.allowance:.1%} of its quality, judged as {kind} on {judge.samples:,} held-out "
-            f"samples, and is {pace.stock / pace.ours:.2f}× as fast. bidroute.compare tells more."
+            f"{loss.allowance:.1%} of its quality, and is {pace.stock / pace.ours:.2f}× as fast. "
+            f"The loss is {judge}. bidroute.compare tells more."
         )
 
     return review

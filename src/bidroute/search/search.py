@@ -13,19 +13,21 @@ from bidroute._utils.batches import Batches, Forward
 from bidroute._utils.probes import copy_sharing
 from bidroute._utils.progress import say
 from bidroute.core.auction import Auction
+from bidroute.core.promise import Promise
 from bidroute.pricing import set_compute
 from bidroute.pricing.calibration import find_dial, find_price, floor_of
 from bidroute.pricing.dial import dial_of
 from bidroute.pricing.market import Market, priced_market
 from bidroute.routes.exchange import equate
+from bidroute.routes.outputs import with_padding
 from bidroute.routes.registry import name_of
 from bidroute.routes.route import Layers, NothingToConvert, Route
 from bidroute.routes.task import Task
 from bidroute.runtimes import RUNTIMES
-from bidroute.search.answers import answers, with_padding
+from bidroute.search import answers
 from bidroute.search.bench import Bench, Trial, resolved
 from bidroute.search.budgets import search
-from bidroute.search.measures import OF_ODDS
+from bidroute.search.measures import OF_CLASSES, OF_TOKENS
 from bidroute.search.plan import Clock, Workload
 from bidroute.search.races import savings
 from bidroute.search.report import Row
@@ -59,16 +61,17 @@ class Search:
         self.prices: dict[str, dict[Auction, Any]] = {}  # each setting's states of its auctions
         stock, sample = copy_sharing(model), data.sample(3)
         with torch.no_grad():
-            self.workload = Workload.of(stock, trial.forward, sample)
+            self.workload = Workload.of(stock, trial.forward, trial.answer, sample)
             if trial.metric is None:
-                kind = resolved(trial.kind, stock, trial.forward(stock, sample[0]))
+                kind = resolved(trial.kind, stock, trial.answer(stock, sample[0]))
                 trial = trial._replace(kind=kind)
             self.data, held = data.holding_out(
                 self.workload.held_out(len(data), clock.limit, trial.kind)
             )
             self.say(f"Running the stock model on {len(held)} held-out batches")
             self.bench = Bench(stock, held, trial, hopeless=2 * max_loss)
-        self.trial = trial._replace(forward=clock.watching(trial.forward))
+        watched = {each: clock.watching(each) for each in (trial.forward, trial.answer)}
+        self.trial = trial._replace(forward=watched[trial.forward], answer=watched[trial.answer])
         self.bench.trial = self.trial
 
     def run(self) -> None:
@@ -166,10 +169,10 @@ class Search:
         """A fit that suits the time that is left."""
         batches, steps = self.workload.fitting(self.data, _FIT_TIME * self.clock.left)
         kind, forward = self.trial.kind, self.trial.forward
-        loss = "auto" if kind == "auto" else "kl" if kind in OF_ODDS else "mse"
+        loss = "kl" if kind in (*OF_CLASSES, *OF_TOKENS) else "mse"
         if kind == "spans":  # Both ends count, and neither can lie in the padding.
             forward = partial(_spans, forward, self.trial.mask)
-        elif kind == "labels":  # They may be classes, or each a choice of its own.
+        elif kind in ("auto", "labels"):  # Labels may be classes, or each a choice of its own.
             loss = "auto"
         return Task(self.model, batches, forward, loss, target, steps, self.trial.mask)
 
@@ -183,7 +186,8 @@ class Search:
         def measure(compute: float) -> Row:
             self.clock.check()
             row = self.bench.measure(route, self.model, compute, at(compute))
-            self.say(f"{route} at {compute:.2f}: {row.loss:.2%} lost, {row.speed_up:.2f}× as fast")
+            lost = f"{row.loss:.2%} lost" + (f" ({part})" if (part := self.bench.weakest) else "")
+            self.say(f"{route} at {compute:.2f}: {lost}, {row.speed_up:.2f}× as fast")
             if row.loss < -_IMPLAUSIBLE_GAIN:
                 raise ValueError(
                     f"metric rose by {-row.loss:.0%} when the model got less compute. Higher must "
@@ -227,6 +231,7 @@ class Search:
                     route.install(self.model, self.layers[route], undo)
                 self._reprice(best.route)
                 set_compute(self.model, _budget(best))
+                Promise(self.max_loss, self.trial.runtime).attach(self.model)
                 lines.append(
                     f"The model is {best.speed_up:.2f}× as fast, with {best.route} at compute "
                     f"{best.compute:.2f}, and loses {max(best.loss, 0):.2%}."
@@ -260,4 +265,4 @@ def _budget(row: Row) -> float:
 
 
 def _spans(forward: Forward, mask: str | None, model: nn.Module, batch: Any) -> Tensor:
-    return answers("spans", *with_padding(model, forward, batch, mask))[0]
+    return answers.spans(*with_padding(model, forward, batch, mask)).values

@@ -31,6 +31,7 @@ def speed_up(
     routes: Sequence[Names] = ("tokens", "experts", "both"),
     forward: Forward = call,
     serve: Forward | None = None,
+    answer: Forward | None = None,
     runtime: str = "torch",
     mask: str | None = "attention_mask",
 ) -> nn.Module:
@@ -49,12 +50,14 @@ def speed_up(
             estimated from the stock model's outputs. In an ONNX runtime it gets a function from a
             batch to the output.
         kind: What the output holds: `"classes"`, `"labels"`, `"spans"`, `"scores"`, `"embeddings"`,
-            `"text"` or `"generated"`. `"auto"` knows transformers' outputs, and takes any other
-            for scores.
+            `"text"` or `"generated"`. `"auto"` knows transformers' outputs. Any other tensor must
+            pass as every kind that it could be.
         time_limit: Seconds. Fitting shrinks to suit them, and then the best setting so far stands.
         routes: What to try. Each is a route, or a set of them, as `convert` takes it.
         forward: `forward(model, batch)` runs any other kind of batch, or picks what must be kept.
         serve: `serve(model, batch)` is the call to time, if it is another, such as `generate`.
+        answer: `answer(model, batch)` gives what to judge, if you go on from the output of
+            `forward`, as by cutting or rounding it. It needs no gradients.
         runtime: `"onnx"` and `"onnx-int8"` judge and time the model as `bidroute.onnx` exports it.
             The loss then includes that of int8, and the time is against the stock model's there.
         mask: The argument of `model.forward`, if it has it, that is 1 for real tokens.
@@ -67,7 +70,7 @@ def speed_up(
         ['0.weight', '0.bias', '2.weight', '2.bias']
     """
     clock = Clock(checks.number("time_limit", time_limit))
-    trial = checked_trial(forward, serve, kind, metric, runtime, mask)
+    trial = checked_trial(forward, serve, answer, kind, metric, runtime, mask)
     check_request(model, max_loss, routes)
     data = Batches(batches, _MOST_BATCHES)
     if len(data) < 2:

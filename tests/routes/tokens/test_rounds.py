@@ -16,6 +16,7 @@ from bidroute.routes.tokens.bidder import TokenBidder
 from bidroute.routes.tokens.fused import FusedRound
 from bidroute.routes.tokens.groups import Batch
 from bidroute.routes.tokens.joins import Round, Rules
+from bidroute.routes.tokens.novelty import Novelty
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 
@@ -25,7 +26,9 @@ CLOSE = {"atol": 2e-4, "rtol": 2e-4}
     ("lengths", "dim"), [([4], 1), ([9, 0, 1, 2, 3], 7), ([140, 131], 64), ([700, 5], 300)]
 )
 def test_the_fused_round_is_the_plain_one(lengths, dim):
-    rules = Rules(TokenBidder(dim), torch.tensor(-1.0), torch.tensor([0.4, 0.9, 0.6, 1.0]))
+    rules = Rules(
+        TokenBidder(dim), torch.tensor(-1.0), torch.tensor([0.4, 0.9, 0.6, 1.0]), Novelty(dim)
+    )
     for parameter in rules.bidder.parameters():
         parameter.add_(torch.randn_like(parameter) * 0.5 * parameter.shape[-1] ** -0.5)
     x = torch.randn(len(lengths), max(lengths), dim) + 0.5

@@ -13,6 +13,7 @@ from torch.compiler import is_exporting
 
 from bidroute.routes.tokens.bidder import TokenBidder
 from bidroute.routes.tokens.groups import Group, at_hand
+from bidroute.routes.tokens.novelty import Novelty
 
 # Tokens at even places bid, and may join one at an odd place. The first always stays.
 BIDDERS, PARTNERS = slice(2, None, 2), slice(1, None, 2)
@@ -26,6 +27,7 @@ class Rules(NamedTuple):
     bidder: TokenBidder
     log_level: Tensor
     powers: Tensor
+    novelty: Novelty
 
 
 class Round:
@@ -43,7 +45,7 @@ class Round:
             self.sensitivities, self.bids, self.partners = self.bid()
 
     def bid(self) -> tuple[Tensor, Tensor, Tensor]:
-        (bidder, log_level, _), x, sizes = self.rules, self.x.detach(), self.group.sizes
+        (bidder, log_level, *_), x, sizes = self.rules, self.x.detach(), self.group.sizes
         sensitivities = bidder(x, _shares(sizes)).clamp_(-MAX_LOG, MAX_LOG).exp_()
         harm, partners = least_harm(x, sizes, sensitivities, self.group.ragged)
         # Harm counts against the sample's mean sensitivity, without that of the first token.

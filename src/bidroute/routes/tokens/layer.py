@@ -21,6 +21,7 @@ from bidroute.routes.tokens.calls import BlockRunner, output_of
 from bidroute.routes.tokens.costs import BlockMeter, bill, spending
 from bidroute.routes.tokens.groups import Batch, Group, Sent, surely
 from bidroute.routes.tokens.joins import Rules
+from bidroute.routes.tokens.novelty import Novelty
 from bidroute.routes.tokens.rounds import ROUND_TOKENS, Outcome, hold, hold_fixed
 from bidroute.routes.tokens.stack import StackLink, TokenStack, warn_of_full_run
 
@@ -47,6 +48,7 @@ class TokenAuction(AddedLayer):
 
     Attributes:
         bidder: Predicts each token's sensitivity.
+        novelty: Raises the bids of a sample that is unlike those that were fitted on.
         log_level: The log of a factor on this block's bids.
         powers: How joined tokens are weighted, in their mean and in attention.
         index: The block's place in its stack.
@@ -74,6 +76,7 @@ class TokenAuction(AddedLayer):
         like = next(block.parameters(), torch.empty(0))
         device = torch.device("cpu") if like.is_meta else like.device  # Its weights are offloaded.
         self.bidder = TokenBidder(dim, device=device, dtype=torch.float32)
+        self.novelty = Novelty(dim, device)
         self.log_level = nn.Parameter(self.bidder.readout.new_empty(()), requires_grad=False)
         self.powers = nn.Parameter(self.bidder.readout.new_empty(4), requires_grad=False)
         children_of(self)["auction"] = Auction(1, device=device)  # which the property reads
@@ -85,7 +88,7 @@ class TokenAuction(AddedLayer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Return to a plain mean. The bidder and the auction reset themselves."""
+        """Return to a plain mean. Its children reset themselves."""
         self.log_level.data.zero_()
         self.powers.data.copy_(self.powers.new_tensor(_POWERS))
 
@@ -177,10 +180,8 @@ class TokenAuction(AddedLayer):
 
     def _hold(self, batch: Batch, x: Tensor, reported: bool) -> tuple[Batch, list[Outcome]] | None:
         """Each group's rounds. None if the mask turns out to do more than hide padding."""
-        rules, tracing = (
-            Rules(self.bidder, self.log_level, self.powers),
-            torch.compiler.is_compiling(),
-        )
+        rules = Rules(self.bidder, self.log_level, self.powers, self.novelty)
+        tracing = torch.compiler.is_compiling()
         if self.fixed is None:
             price = self.context.price(self.auction.price, x, x.shape[:1])
             rounds = partial(hold, rules, self.auction, price)

@@ -38,20 +38,22 @@ def hold(
         price = price[group.samples]
     elif not reported and (at_hand(x) or not isinstance(price, Tensor)) and not price:
         return outcome
+    factors = rules.novelty.factors(x.detach().float(), group.sizes)
     for fewest in ROUND_TOKENS:
         group = outcome.group
         if not entry.may_exceed(fewest) or not group.may_exceed(ROUND_TOKENS[0]):
             break
         this = _round(rules, group, outcome.x)
         # The group holds a round if any sample needs it. The others' tokens all stay.
-        bids, active = this.bids, None
+        bids, active = this.bids * factors, None
         if entry.may_fall_to(fewest) or group.may_fall_to(ROUND_TOKENS[0]):
             active = entry.totals > fewest
             active = active if group is entry else active & (group.totals > ROUND_TOKENS[0])
             bids = bids.where(active.unsqueeze(1), torch.inf)
         if reported:
             outcome.bids.append((bids, group.flat_places[:, BIDDERS]))
-            outcome.flops.append(this.flops * (1 if active is None else active))
+            flops = this.flops + (rules.novelty.flops(entry.totals) if group is entry else 0)
+            outcome.flops.append(flops * (1 if active is None else active))
         joined = this.join(auction(bids, Terms(price, None)))
         if joined is None:
             break
@@ -80,7 +82,9 @@ def hold_fixed(rules: Rules, kept: float, group: Group, x: Tensor, reported: boo
             outcome.flops.append(this.flops)
         # Filler ranks last, even behind a NaN.
         bids = this.bids.nan_to_num(nan=0).where(group.sizes[:, BIDDERS] > 0, torch.inf)
-        ranks = bids.argsort(stable=True).argsort()
+        # ONNX's sort is always stable, and its exporter has no rule for asking.
+        order = bids.argsort() if torch.onnx.is_in_onnx_export() else bids.argsort(stable=True)
+        ranks = order.argsort()
         joined = this.join(ranks >= losers[:, None], width - most)
         assert joined is not None
         outcome = outcome._replace(group=joined[0], x=joined[1])

@@ -37,6 +37,7 @@ class _Sample(NamedTuple):
     length: int
     level: float  # their mean, over that of all blocks
     spread: float  # the mean squared distance from the mean token
+    mean: Tensor  # that token
 
 
 def fit_sensitivities(
@@ -62,6 +63,8 @@ def fit_sensitivities(
         layer.log_level.data.fill_(math.log(level**2 / usual))
         layer.length = round(sum(s.length for s in seen[layer]) / len(seen[layer]))
         with without_autocast(layer.log_level):
+            means = torch.stack([s.mean for s in seen[layer]])
+            layer.novelty.fit(means, max(s.length for s in seen[layer]))
             _regress(layer.bidder, seen.pop(layer), steps)
     return tokens / read
 
@@ -109,7 +112,7 @@ def _sample(x: Tensor, sensitivities: Tensor) -> _Sample:
     logs = sensitivities.log()
     kept = torch.randperm(len(logs), device=x.device)[: max(int(_KEPT * len(logs)), _FEWEST_KEPT)]
     rows = tokens[0, 1:][kept].bfloat16(), context[0], (logs - logs.mean())[kept]
-    return _Sample(*rows, len(x), float(sensitivities.mean()), float(x.var(0).sum()))
+    return _Sample(*rows, len(x), float(sensitivities.mean()), float(x.var(0).sum()), x.mean(0))
 
 
 def _regress(bidder: TokenBidder, samples: list[_Sample], steps: int) -> None:

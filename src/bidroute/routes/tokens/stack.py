@@ -16,13 +16,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from bidroute._torch import (
     allowing_side_effects,
-    assert_on_device,
     in_checkpoint,
     tree_map_only,
     version_of,
 )
 from bidroute._utils.hooks import watched
-from bidroute._utils.passes import exporting_in_python, recomputing
+from bidroute._utils.passes import checked, exporting_in_python, recomputing
 from bidroute._utils.reruns import Repeated
 from bidroute.core.padding import on_side
 from bidroute.routes.tokens.blocks import Block
@@ -200,16 +199,14 @@ class StackLink:
             return of()
         side = None if all_padding else self.block.convention.unread
         read = None if side == "both" else ~real if side is None else ~real & on_side(real, side)
-        batch = of(real)
         if known:
-            return batch._replace(read=read) if read is not None and read.any() else batch
+            return of(real)._replace(read=read if read is not None and read.any() else None)
         if not fixed and not is_compiling():
-            return batch._replace(read=read, plain=plain)
-        assert_on_device(plain, "Joined tokens take only a padding mask")
+            return of(real)._replace(read=read, plain=plain)
+        real = checked(real, plain, "Joined tokens take only a padding mask")
         if fixed and read is not None:
-            assert_on_device(~read.any(), "Fixed counts take no padding that the model reads")
-            return batch
-        return batch._replace(read=read)
+            return of(checked(real, ~read.any(), "Fixed counts take no padding that is read"))
+        return of(real)._replace(read=read)
 
 
 _BY_KEY: weakref.WeakValueDictionary[int, StackLink] = weakref.WeakValueDictionary()

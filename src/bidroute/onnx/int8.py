@@ -1,0 +1,88 @@
+"""Turns a graph's large products to int8, with a scale for each row of both factors.
+
+ONNX Runtime's own quantiser gives a whole batch one scale, so each sample depends on the rest.
+"""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
+
+_INPUT_STEPS, _INPUT_ZERO = 127, 128
+# Without VNNI, x86 adds pairs of products in 16 bits, which weights of 8 bits would overflow.
+_WEIGHT_STEPS = 64
+_TINY = 1e-30
+
+
+def quantize(model: ir.Model) -> None:
+    """Rewrite each float32 product with a constant matrix, in the form that runtimes fuse."""
+    inputs: dict[tuple[ir.Value, object], tuple[ir.Value, ir.Value]] = {}  # q, k and v share one
+    for node in list(model.graph.all_nodes()):
+        if (weight := _weight_of(node)) is None:
+            continue
+        (x, _, *bias), graph, tape = node.inputs, node.graph, _Tape(model.graph)
+        assert x is not None
+        assert graph is not None
+        if (x, graph) not in inputs:
+            inputs[x, graph] = _rounded_rows(tape, x)
+        rows, peaks = inputs[x, graph]
+        product = tape.op("MatMul", _dequantized_input(tape, rows), _rounded_weight(tape, weight))
+        y = tape.op("Mul", product, peaks)
+        y = tape.op("Add", y, *bias) if any(bias) else y
+        ir.convenience.replace_nodes_and_values(graph, node, [node], tape.nodes, node.outputs, [y])
+    RemoveUnusedNodesPass()(model)
+    NameFixPass()(model)
+
+
+class _Tape:
+    """Gathers new nodes. An array among their inputs becomes a constant of `graph`."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._graph = graph
+        self.nodes: list[ir.Node] = []
+
+    def op(self, kind: str, *inputs: Any, **attributes: int) -> ir.Value:
+        values = [each if isinstance(each, ir.Value) else self._constant(each) for each in inputs]
+        self.nodes.append(ir.node(kind, values, attributes))
+        return self.nodes[-1].outputs[0]
+
+    def _constant(self, array: Any) -> ir.Value:
+        name = f"int8.{len(self._graph.initializers)}"
+        value = ir.val(name, const_value=ir.tensor(np.asarray(array), name=name))
+        self._graph.register_initializer(value)
+        return value
+
+
+def _rounded_rows(tape: _Tape, x: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Each row over its largest magnitude, in 8 bits, and those magnitudes."""
+    # ONNX Runtime skips a negative axis if there are no rows, as for an expert that won none.
+    last = np.array([-1 if x.shape is None else len(x.shape) - 1], np.int64)
+    highest, lowest, total = (tape.op(f"Reduce{way}", x, last) for way in ("Max", "Min", "Sum"))
+    peaks = tape.op("Max", highest, tape.op("Neg", lowest), np.float32(_TINY))
+    scale, zero = np.float32(1 / _INPUT_STEPS), np.uint8(_INPUT_ZERO)
+    rows = tape.op("QuantizeLinear", tape.op("Div", x, peaks), scale, zero)
+    # A maximum may overlook a NaN, and rounding would hide it. A sum keeps it.
+    return rows, tape.op("Add", peaks, tape.op("Sub", total, total))
+
+
+def _dequantized_input(tape: _Tape, rows: ir.Value) -> ir.Value:
+    return tape.op("DequantizeLinear", rows, np.float32(1 / _INPUT_STEPS), np.uint8(_INPUT_ZERO))
+
+
+def _rounded_weight(tape: _Tape, weight: np.ndarray) -> ir.Value:
+    scales = np.abs(weight).max(0).clip(_TINY) / np.float32(_WEIGHT_STEPS)
+    steps = np.ascontiguousarray(np.rint(weight / scales), np.int8)
+    return tape.op("DequantizeLinear", steps, scales, np.zeros(len(scales), np.int8), axis=1)
+
+
+def _weight_of(node: ir.Node) -> np.ndarray | None:
+    """[inputs, outputs], if the node is a linear layer with a constant float32 weight."""
+    options = {name: attribute.value for name, attribute in node.attributes.items()}
+    plain = (options.get("alpha", 1), options.get("beta", 1), options.get("transA", 0)) == (1, 1, 0)
+    if node.op_type not in ("MatMul", "Gemm") or not plain or node.inputs[1] is None:
+        return None
+    weight = ir.convenience.get_const_tensor(node.inputs[1])
+    if weight is None or len(weight.shape) != 2 or weight.dtype != ir.DataType.FLOAT:
+        return None
+    return weight.numpy().T if options.get("transB") else weight.numpy()
