@@ -82,6 +82,8 @@ def test_upcycling_compares_three_families_at_equal_flops(text, tmp_path, monkey
 @pytest.mark.usefixtures("clock")
 def test_conversion_puts_speed_up_beside_onnx_runtime(tmp_path, capsys, monkeypatch):
     import conversion
+    import estimates
+    import unusual
 
     monkeypatch.setattr(
         bidroute.hf, "speed_up", partial(bidroute.hf.speed_up, max_loss=0.3, routes=["tokens"])
@@ -97,6 +99,15 @@ def test_conversion_puts_speed_up_beside_onnx_runtime(tmp_path, capsys, monkeypa
     printed = capsys.readouterr().out
     assert column(printed, "model") == ["stock", "ours", "ONNX int8"]
     assert float(column(printed, "ONNX float32")[0]) > 0
+    estimates.main("sentiment", model, str(tmp_path / "rows"), [1, 0.5], 1, steps=2, out=tmp_path)
+    full, half = map(float, column(capsys.readouterr().out, "estimate 0, %")[:2])
+    assert half > 1e-3 > full
+    datasets.Dataset.from_dict({"text": rows["sentence"]}).to_parquet(
+        tmp_path / "prose" / "test.parquet"
+    )
+    unusual.main(model, str(tmp_path / "rows"), str(tmp_path / "prose"), samples=8, out=tmp_path)
+    *_, long, unguarded = map(float, column(capsys.readouterr().out, "compute"))
+    assert long > unguarded
 
 
 def test_tokens_are_measured_beside_tome_at_equal_flops(images, tmp_path, capsys):

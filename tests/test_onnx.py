@@ -201,7 +201,7 @@ def test_joined_tokens_fail_on_a_mask_that_does_more_than_hide_padding(tmp_path)
     with bidroute.fixed_counts(model, [(x, real)]):
         session = Session(export(model, (x, real), tmp_path / "m.onnx"))
         assert_close(session((x, real)), model(x, real))
-    with pytest.raises(ValueError, match="take only a padding mask"):
+    with pytest.raises(ValueError, match=r"padding.*Run such a batch in PyTorch"):
         session((x, real.tril()))
 
 

@@ -277,3 +277,24 @@ def test_a_prompts_image_reaches_both_the_fit_and_the_judge():
     first, second = (batch[CALL].scores(model) for batch in batches)
     assert not torch.allclose(first[0], second[0], atol=1e-4)
     assert_close(written_logits(model, batches[0])["logits"], first, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.onnx
+def test_in_onnx_the_users_own_call_gets_the_files_output(tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    x = library.SentenceTransformer(
+        saved(tf.BertModel(tf.BertConfig(**TEXT | {"num_hidden_layers": 1})), tmp_path)
+    )
+    converted(
+        x,
+        dict(x.preprocess(texts())),
+        num_experts=2,
+        forward=lambda m, b: m(dict(b))["sentence_embedding"],
+    )
+    options = {"call_options": {"batch_size": 8, "truncate_dim": 4}}
+    own, served = (
+        bidroute.hf.compare(x, texts(16), [0.7], runtime=name, **options).rows[1].loss
+        for name in ("torch", "onnx")
+    )
+    assert served == pytest.approx(own, rel=0.01)
+    assert own > 1e-6

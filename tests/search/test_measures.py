@@ -1,6 +1,8 @@
 """Each estimate against the task that it stands for, on made-up answers whose truth is known."""
 
+from collections import namedtuple
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -243,3 +245,21 @@ def test_recombined_texts_keep_their_masks_and_separators():
             11,
         }
         assert (changed.sum(1) == (0.2 * old["attention_mask"].sum(1)).round()).all()
+
+
+@pytest.mark.parametrize("form", [SimpleNamespace, namedtuple("Output", "logits boxes loss"), dict])
+def test_every_named_tensor_is_an_answer_but_the_loss(form):
+    output = form(logits=torch.ones(4, 3), boxes=torch.ones(4, 4), loss=torch.ones(4))
+    found = answers_in(output, "classes", None)
+    assert {name: each.kind for name, each in found.items()} == {
+        "logits": "classes",
+        "boxes": "unknown",
+    }
+
+
+def test_a_long_generation_must_pass_by_itself():
+    batches = [torch.randn(tokens, 30) for tokens in [20] * 20 + [80]]
+    judge = Judge(nn.Identity(), lambda _, batch: batch, batches, "generated")
+    found = judge(lambda batch: batch + 0.3 * torch.randn_like(batch) * (len(batch) == 80))
+    assert found.estimate == pytest.approx(0.3**2, rel=0.2)
+    assert "long" in found.part

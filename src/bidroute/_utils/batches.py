@@ -116,9 +116,10 @@ class Batches:
         """Up to `most` batches, one from each of as many equal stretches."""
         return list(self._read(_spread(len(self), most)))
 
-    def holding_out(self, count: int) -> tuple[Batches, list[Any]]:
-        """The rest, and a `sample` of so many batches."""
+    def holding_out(self, count: int, last: bool = False) -> tuple[Batches, list[Any]]:
+        """The rest, and a `sample` of so many batches, which if `last` has the last one."""
         held, rest = _spread(len(self), count), copy.copy(self)
+        held[-1] = len(self) - 1 if last else held[-1]
         rest._entries = _Except(self._entries, held)
         return rest, list(self._read(held))
 

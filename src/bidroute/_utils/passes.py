@@ -72,13 +72,10 @@ def checked(mask: Tensor, fact: Tensor, message: str) -> Tensor:
     if not (exporting_in_python() and torch.onnx.is_in_onnx_export()):
         assert_on_device(fact, message)
         return mask
-    # ONNX has no assertion, but every runtime refuses to reshape one element into two.
-    size = 2 - fact.long().reshape(1)
-    one = torch.onnx.ops.symbolic(
-        "::Reshape",
-        (torch.ones_like(size), size),
-        dtype=size.dtype,
-        shape=[1],
-        metadata_props={CHECK: message},
+    # ONNX has no assertion, but every runtime refuses to add three numbers to two.
+    places = torch.stack([fact | ~fact, fact | ~fact, ~fact]).nonzero().squeeze(1)
+    operands, notes = (places, places.new_ones(2)), {CHECK: message}
+    sums = torch.onnx.ops.symbolic(
+        "::Add", operands, dtype=places.dtype, shape=[2], metadata_props=notes
     )
-    return mask & (one.sum() > 0)
+    return mask & (sums.sum() > 0)

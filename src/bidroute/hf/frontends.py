@@ -126,7 +126,7 @@ def _zero_shot(x: Pipeline, own: Frontend, options: Options, others: Sequence[st
     if isinstance(others, str):
         raise TypeError(f"other_labels must be a list of labels, got {others!r}")
 
-    def odds(model: nn.Module, samples: list[Any], **changes: Any) -> Tensor:
+    def odds(model: Any, samples: list[Any], **changes: Any) -> Tensor:
         pipeline = copy.copy(x)
         pipeline.model = model
         results = _pipe(pipeline, {**options, **changes}, samples)

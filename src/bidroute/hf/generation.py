@@ -37,6 +37,11 @@ class Generation:
         self._args, self._kwargs = args, kwargs
         self._steps: list[_Step] = []
 
+    @property
+    def tokens(self) -> int:
+        """How many the stock model wrote."""
+        return sum(int(step.open.sum()) for step in self._steps)
+
     def record(self, model: Any, generate: Callable[..., Any]) -> tuple[Any, Arguments, Tensor]:
         """Call the stock model's `generate`.
 

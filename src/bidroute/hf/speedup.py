@@ -9,7 +9,7 @@ from itertools import batched
 from typing import Any
 
 from bidroute._utils import checks
-from bidroute._utils.batches import Batches
+from bidroute._utils.batches import Batches, Forward
 from bidroute._utils.clock import devices_of, now
 from bidroute._utils.probes import evaluating
 from bidroute._utils.progress import say
@@ -17,6 +17,7 @@ from bidroute.hf.frontends import Frontend, frontend
 from bidroute.hf.generation import Generation
 from bidroute.hf.recorder import CALL, Batch, arguments_in, recording, written_logits
 from bidroute.pricing.dial import budget, dial_of
+from bidroute.runtimes.runtime import Calls
 from bidroute.search import comparison, speedup
 from bidroute.search.bench import Trial
 from bidroute.search.comparison import checked_trial
@@ -128,7 +129,13 @@ def _record(front: Frontend, samples: Iterable[Any], seconds: float) -> list[Bat
             _run(front, front.choose(drawn, count * size), batches)
     if not batches:
         raise ValueError("The samples never reached the model's forward or generate.")
+    if _generate(batches):
+        batches.sort(key=lambda batch: batch[CALL].tokens)
     return batches
+
+
+def _generate(batches: list[Batch]) -> bool:
+    return all(isinstance(batch.get(CALL), Generation) for batch in batches)
 
 
 @dataclass
@@ -159,16 +166,20 @@ def _run(front: Frontend, samples: list[Any], batches: list[Batch]) -> None:
 def _how(front: Frontend, batches: list[Batch], options: dict[str, Any]) -> dict[str, Any]:
     """The user's `options`, and for the rest what suits these batches."""
     how: dict[str, Any] = {"forward": front.forward, "kind": front.kind}
-    if all(isinstance(batch.get(CALL), Generation) for batch in batches):
+    if _generate(batches):
         how = {
             "forward": written_logits,
             "serve": lambda model, batch: batch[CALL].repeat(model),
-            "answer": lambda model, batch: batch[CALL].scores(model),
+            "answer": lambda model, batch: {"logits": batch[CALL].scores(model)},
             "kind": "generated",
         }
     elif (answer := front.answer) is not None:
         how["answer"] = lambda model, batch: answer(model, batch[CALL].samples)
-    if "forward" in options:  # It picks what is judged, from the model's own arguments.
-        own = options["forward"]
-        how |= {"answer": None, "forward": lambda model, batch: own(model, arguments_in(batch))}
-    return how | {name: value for name, value in options.items() if name != "forward"}
+    if options.get("forward"):  # It picks what is judged.
+        how["answer"] = None
+    own = {name: _on_arguments(options[name]) for name in Calls._fields if options.get(name)}
+    return how | options | own
+
+
+def _on_arguments(function: Forward) -> Forward:
+    return lambda model, batch: function(model, arguments_in(batch))

@@ -144,6 +144,8 @@ def _verified(
             verifier = Verifier(graph, path, given)
             _check_float(graph, verifier, example)
             if not (wrong := verifier.wrong_sizes(example)):
+                if example is not given:
+                    _check_float(graph, verifier, given)
                 return program.model
         if any(dim == 0 for _, dim in wrong):
             example = given

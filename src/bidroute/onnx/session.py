@@ -114,5 +114,5 @@ class Session:
             )
         sizes = zip(shape, value.shape, strict=False)
         if value.ndim != len(shape) or any(fixed not in ("any", size) for fixed, size in sizes):
-            raise ValueError(f"The file takes {name!r} of shape {shape}, got {list(value.shape)}")
+            raise InputError(f"The file takes {name!r} of shape {shape}, got {list(value.shape)}")
         return value

@@ -125,4 +125,4 @@ def _error(actual: Tensor, expected: Tensor, typical: float) -> float:
     actual, expected = actual.float(), expected.float()
     errors = ((actual - expected) / (expected.abs() + typical)).nan_to_num(1, 1, 1)
     errors = errors.where((actual != expected) & ~expected.isnan(), 0)
-    return float(errors.norm()) / max(errors.numel(), 1) ** 0.5
+    return float(errors.norm()) / math.sqrt(max(errors.numel(), 1))

@@ -100,8 +100,13 @@ def queries_in(output: Any, batch: Any, real: Tensor | None) -> list[Any] | None
 
 def _tensors(output: Any) -> dict[str, Tensor]:
     """By name, without what is incidental. A scalar, as a loss, counts only if it is all."""
+    if hasattr(output, "_asdict"):
+        output = output._asdict()
+    elif not isinstance(output, Mapping | Tensor):
+        output = getattr(output, "__dict__", output)
     if isinstance(output, Mapping):
-        output = {name: part for name, part in output.items() if name not in _INCIDENTAL}
+        unread = _INCIDENTAL | ({"last_hidden_state"} if "logits" in output else set())
+        output = {name: part for name, part in output.items() if name not in unread}
     leaves = {
         keystr(path).replace("['", ".").replace("']", "").removeprefix("."): leaf
         for path, leaf in tree_leaves_with_path(as_tree(output))

@@ -14,7 +14,7 @@ from bidroute.routes.outputs import with_padding
 from bidroute.runtimes.runtime import Run
 from bidroute.search.answers import Unjudgeable, answers_in, queries_in
 from bidroute.search.measures import OF_TOKENS
-from bidroute.search.parts import Loss, Part
+from bidroute.search.parts import Loss, Part, worst
 from bidroute.search.recombination import recombined
 
 Metric = Callable[[Any], float]
@@ -53,18 +53,18 @@ class Sample:
         order = sorted(range(len(self._batches)), key=lambda index: index % 4 > 0)
         ours: dict[Part, dict[int, Tensor]] = {part: {} for part in self.parts}
 
-        def worst() -> Loss:
-            return max((part.loss(ours[part]) for part in ours), key=lambda loss: loss.bound)
+        def so_far() -> Loss:
+            return worst(part.loss(ours[part]) for part in ours)
 
         for done, index in enumerate(progress(order, len(order), "judging"), 1):
             found = answers_in(run(self._batches[index]), self._kind, self._real[index])
             for part in ours:
                 ours[part][index] = part.kept(index, found.get(part.name))
             if done == len(order[::4]) > 1 and hopeless < math.inf:
-                loss = worst()
+                loss = so_far()
                 if loss.estimate - loss.allowance > hopeless:
                     return loss
-        return worst()
+        return so_far()
 
     def __str__(self) -> str:
         main, masks = self.parts[0], [real for real in self._real if real is not None]
@@ -123,7 +123,7 @@ class Judge:
         estimate = given.estimate + weight * (made.estimate - given.estimate)
         allowance = math.hypot((1 - weight) * given.allowance, weight * made.allowance)
         mixed = Loss(estimate, max(allowance, self.resolution), made.part)
-        return mixed if mixed.bound > given.bound else given
+        return worst([given, mixed])
 
     def __str__(self) -> str:
         if self._made is None:

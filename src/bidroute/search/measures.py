@@ -18,8 +18,8 @@ _TOP = 64  # Less likely words count as one, or a language model's answers would
 # Flatter logits, such as cosines, are no odds. They are scaled to this median lead of the best.
 _LEAST_LEAD = 1.5
 # These factors on the Hellinger distance are fitted to real tasks, on training data.
-_CLASSES, _SPANS, _EMBEDDINGS = 1.25, 0.5, 0.3
-_MOST_NEIGHBOURS = 4096
+_CLASSES, _SPANS, _EMBEDDINGS = 1.25, 0.7, 0.3
+_MOST_NEIGHBOURS = 1024
 # Of the spread of the cosines. That makes it 0.05 for usual encoders, as they are trained with.
 _TEMPERATURE = 0.5
 _RANKS = 10

@@ -1,7 +1,9 @@
 """One tensor of a model's output over all held-out batches, and what another one loses."""
 
 import math
+from collections.abc import Iterable
 from functools import partial
+from statistics import median_low
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +21,7 @@ _MOST_VALUES, _FEWEST_ROWS = 2_000_000, 2000
 _FEWEST_FEATURES, _FEWEST_WORDS = 8, 32
 # In a close call, the best class leads by less than this share of the median lead.
 _CLOSE = 0.5
+_LONG = 2  # A generation is long if it has so many times the median's tokens.
 
 
 class Loss(NamedTuple):
@@ -31,6 +34,11 @@ class Loss(NamedTuple):
     @property
     def bound(self) -> float:
         return self.estimate + self.allowance
+
+
+def worst(losses: Iterable[Loss]) -> Loss:
+    """The one with the highest bound."""
+    return max(losses, key=lambda loss: loss.bound)
 
 
 class _Kept(NamedTuple):
@@ -83,6 +91,18 @@ class Part:
         indices = [index for index in ours if index in self._stock]
         if not indices:
             return Loss(0)
+        whole = self._loss(ours, indices, self.name, self.resolution)
+        if self.kind != "generated":
+            return whole
+        # A window full of speech loses ten times what a short clip does, and must not hide.
+        rows = {index: len(self._stock[index].samples) for index in indices}
+        long = [index for index in indices if rows[index] > _LONG * median_low(rows.values())]
+        if not long:
+            return whole
+        unseen = _UNSEEN / sum(rows[index] for index in long)
+        return worst([whole, self._loss(ours, long, f"{self.name} of the long ones", unseen)])
+
+    def _loss(self, ours: dict[int, Tensor], indices: list[int], title: str, unseen: float) -> Loss:
         stocks = [self._stock[index] for index in indices]
         sides = [each.values for each in stocks], [ours[index] for index in indices]
         losses = []
@@ -94,9 +114,9 @@ class Part:
                 owners = owners.repeat_interleave(owners.new_tensor(counts))
             share, error = _share(*measure(stock, other), owners)
             if other.isnan().any() or not math.isfinite(share):
-                return Loss(math.inf, 0, self.name)
-            losses.append(Loss(share, error + self.resolution, f"{self.name}, as {name}"))
-        return max(losses, key=lambda loss: loss.bound)
+                return Loss(math.inf, 0, title)
+            losses.append(Loss(share, error + unseen, f"{title}, as {name}"))
+        return worst(losses)
 
     @property
     def resolution(self) -> float:
@@ -180,5 +200,5 @@ def _share(lost: Tensor, had: Tensor, owners: Tensor) -> tuple[float, float]:
     total = had.sum(0).clamp(min=1e-30)
     shares = lost.sum(0) / total
     errors = (lost - shares * had).norm(dim=0) / total
-    worst = (shares + errors).argmax()
-    return float(shares[worst]), float(errors[worst])
+    column = (shares + errors).argmax()
+    return float(shares[column]), float(errors[column])

@@ -87,11 +87,11 @@ class Workload(NamedTuple):
                 rows[:], start = [1], now(devices)
                 judged = whole = main_tensor(forward(model, batch))
                 judging = seconds = now(devices) - start
-                items = max(rows)
+                most = max(rows)
                 if answer is not forward:
                     judged = tree_leaves(answer(model, batch))[0]
                     judging = now(devices) - start - seconds
-                found.append((seconds, items, _samples(batch), judged.shape[:-1].numel(), judging))
+                found.append((seconds, most, _samples(batch), judged.shape[:-1].numel(), judging))
         divisible = False
         if part is not None and part.ndim and part.shape == (first := whole[: len(part)]).shape:
             divisible = mismatch(part, first) <= WHOLE_MODEL

@@ -65,9 +65,9 @@ class Search:
             if trial.metric is None:
                 kind = resolved(trial.kind, stock, trial.answer(stock, sample[0]))
                 trial = trial._replace(kind=kind)
-            self.data, held = data.holding_out(
-                self.workload.held_out(len(data), clock.limit, trial.kind)
-            )
+            count = self.workload.held_out(len(data), clock.limit, trial.kind)
+            # Generations come in the order of their lengths, and the longest loses most.
+            self.data, held = data.holding_out(count, last=trial.kind == "generated")
             self.say(f"Running the stock model on {len(held)} held-out batches")
             self.bench = Bench(stock, held, trial, hopeless=2 * max_loss)
         watched = {each: clock.watching(each) for each in (trial.forward, trial.answer)}
