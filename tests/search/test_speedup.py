@@ -213,7 +213,7 @@ def test_convert_says_what_it_lost_on_batches_that_it_did_not_fit_on(said):
 
     convert(mlp(), batches, target_compute=0.5, steps=20, forward=forward)
     assert len(fitted) == 9
-    assert "on 100 held-out samples" in said.text
+    assert "estimated from 100 samples" in said.text
 
 
 @pytest.mark.own_device

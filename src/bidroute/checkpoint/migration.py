@@ -84,6 +84,13 @@ def without_a_lead(layer: Any, state: dict[str, Any], prefix: str) -> None:
         state.setdefault(f"{prefix}router.lead", torch.zeros_like(lead))
 
 
+def without_novelty(layer: Any, state: dict[str, Any], prefix: str) -> None:
+    """Earlier token auctions found every sample usual."""
+    if (novelty := getattr(layer, "novelty", None)) is not None:
+        for name, buffer in novelty.named_buffers():
+            state.setdefault(f"{prefix}novelty.{name}", torch.zeros_like(buffer))
+
+
 def _converted_mlp(
     state: dict[str, Tensor], name: str, outer: dict[str, Any], model: nn.Module | None
 ) -> None:

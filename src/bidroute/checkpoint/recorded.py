@@ -107,6 +107,8 @@ def _checked(module: Recorded, state: dict[str, Any], prefix: str) -> dict[str, 
         )
     if record["format"] < 3:
         migration.without_a_lead(module, state, prefix)
+    if "longest" not in record:
+        migration.without_novelty(module, state, prefix)
     if record["format"] == 1:
         migration.mixture_of_format_1(module, record, state, prefix)
         state[prefix + KEY] = records.write(record, len(module.get_buffer(KEY)))

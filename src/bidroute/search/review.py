@@ -38,7 +38,7 @@ def reviewer(task: Task, held: list[Any]) -> Callable[[], None]:
         say(
             f"At compute {task.target:g} the model loses about {loss.estimate:.1%} ± "
             f"{loss.allowance:.1%} of its quality, and is {pace.stock / pace.ours:.2f}× as fast. "
-            f"The loss is {judge}. bidroute.compare tells more."
+            f"On held-out batches, the loss is {judge}. bidroute.compare tells more."
         )
 
     return review

@@ -24,7 +24,7 @@ def test_only_a_sample_off_the_usual_directions_or_lengths_bids_more():
 
     seen = samples(400)
     seen = seen + 0.3 * torch.randn(400, 1, 64)
-    assert (factors(seen) == 1).all()
+    assert novelty.factors(seen, torch.ones(400, 10)) == 1
     novelty.fit(seen[:200].mean(1), longest=10)
     assert (factors(seen[200:]) == 1).float().mean() > 0.9
     assert factors(samples(50)).median() > 100  # They share another offset.

@@ -182,6 +182,8 @@ def test_hidden_states_keep_their_shapes_at_another_resolution():
     stock, model, _ = pair("vit")
     options = {"output_hidden_states": True, "interpolate_pos_encoding": True}
     pixels = torch.randn(3, 3, 12, 16)
+    bidroute.calibrate(model, [{"pixel_values": pixels, "interpolate_pos_encoding": True}])
+    bidroute.set_compute(model, 0.7)
     with track(model) as usage:
         ours, theirs = (each(pixels, **options).hidden_states for each in (model, stock))
     assert [h.shape for h in ours] == [h.shape for h in theirs]
@@ -392,6 +394,8 @@ def test_padding_that_is_read_costs_no_more_than_in_the_stock_model():
         (torch.arange(60) >= 9).long().repeat(2, 1),
         [],
     )
+    bidroute.calibrate(model, [(ids, mask)])
+    bidroute.set_compute(model, 0.7)
     for each in stock, model:
         with FlopCounterMode(display=False) as counter:
             each(ids, mask)

@@ -126,10 +126,14 @@ class TokenAuction(AddedLayer):
 
     def record(self) -> dict[str, Any]:
         sizes = {key: getattr(self, key) for key in ("dim", "index", "depth", "length")}
-        return {"convention": self.block.convention._asdict(), **sizes}
+        return {
+            "convention": self.block.convention._asdict(),
+            **sizes,
+            "longest": self.novelty.longest,
+        }
 
     def load_record(self, record: dict[str, Any]) -> None:
-        self.length = record["length"]
+        self.length, self.novelty.longest = record["length"], record.get("longest", 0)
 
     def forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the block, whose own `forward` is `stock`, on the tokens that win."""

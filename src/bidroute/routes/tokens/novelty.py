@@ -1,7 +1,6 @@
 """Raises the bids of a sample that is unlike those that they were fitted on."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -32,22 +31,17 @@ class Novelty(FullPrecisionBuffers):
         center: [D], of the normalised mean tokens.
         scale: [D], which brings a usual sample within a distance of 1.
         directions: [k, D], orthonormal or zero.
-        shortness: 1 over the greatest length that was seen.
+        longest: The most tokens of any sample that it was fitted on, or 0 until then.
     """
 
     center: Tensor
     scale: Tensor
     directions: Tensor
-    shortness: Tensor
 
     def __init__(self, dim: int, device: Device = None) -> None:
         super().__init__()
-        shapes = {
-            "center": [dim],
-            "scale": [dim],
-            "directions": [_DIRECTIONS, dim],
-            "shortness": [],
-        }
+        self.longest = 0
+        shapes = {"center": [dim], "scale": [dim], "directions": [_DIRECTIONS, dim]}
         for name, shape in shapes.items():
             self.register_buffer(name, torch.zeros(shape, device=device, dtype=torch.float32))
 
@@ -55,23 +49,26 @@ class Novelty(FullPrecisionBuffers):
         """Find every sample usual."""
         for buffer in self.buffers():
             buffer.zero_()
+        self.longest = 0
 
     def flops(self, tokens: Tensor) -> Tensor:
         """For samples of so many tokens."""
-        return 2 * len(self.center) * (tokens + _DIRECTIONS)
+        return 2 * len(self.center) * (tokens + _DIRECTIONS) * (self.longest > 0)
 
-    def factors(self, x: Tensor, sizes: Tensor) -> Tensor:
+    def factors(self, x: Tensor, sizes: Tensor) -> Tensor | float:
         """[b, 1], for float32 tokens `x` [b, n, D] that carry so many [b, n] of the input's."""
+        if not self.longest:
+            return 1
         lengths = sizes.sum(1, True)
         means = (sizes.unsqueeze(1) @ x).squeeze(1) / lengths.clamp(min=1)
         distances = _distances(_normalised(means), self.center, self.scale, self.directions)
-        long = (lengths * self.shortness).clamp(min=1) ** _LONG_POWER
+        long = (lengths / self.longest).clamp(min=1) ** _LONG_POWER
         return (long * distances.clamp(1, 100) ** _STRANGE_POWER).clamp(max=_MOST)
 
     def fit(self, means: Tensor, longest: int) -> None:
         """Learn what is usual from the mean tokens [samples, D]."""
         self.reset_parameters()
-        self.shortness.fill_(1 / longest)
+        self.longest = longest
         if len(means) < _FEWEST_SAMPLES:
             return
         means = _normalised(means.cpu())
@@ -86,11 +83,6 @@ class Novelty(FullPrecisionBuffers):
             self.center.copy_(center)
             self.scale.copy_(scale / math.sqrt(usual))
             self.directions[: len(directions)] = directions
-
-    def _before_loading(self, state: dict[str, Any], prefix: str) -> None:
-        for name, buffer in self.named_buffers(recurse=False):
-            state.setdefault(prefix + name, torch.zeros_like(buffer))  # Formats 1 and 2 have none.
-        super()._before_loading(state, prefix)
 
 
 def _normalised(means: Tensor) -> Tensor:
