@@ -40,6 +40,7 @@ def main(
     other: str,
     zero_shot: bool = False,
     samples: int = 400,
+    compute: float | None = None,
     options: dict[str, Any] | None = None,
     out: Path = Path("runs/unusual"),
 ) -> None:
@@ -48,6 +49,7 @@ def main(
     Args:
         data: It has the columns sentence and label.
         other: Another domain. It has the column text.
+        compute: A budget, if not the one that `speed_up` chose.
         options: For `speed_up`, which is skipped if `out` holds a model.
     """
     torch.manual_seed(0)
@@ -61,6 +63,8 @@ def main(
         bidroute.hf.speed_up(pipeline, whole[:3000], call_options=call, **options or {})
         pipeline.model.save_pretrained(out / "model")
     ours = bidroute.hf.from_pretrained(out / "model")
+    if compute is not None:
+        bidroute.set_compute(ours, compute)
 
     prose = " ".join(next(iter(datasets.load_dataset(other).values()))["text"]).split(" . ")
     foreign = [f"{each} ." for each in prose if 10 < len(each.split()) < 40][:samples]

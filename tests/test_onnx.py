@@ -1,4 +1,5 @@
 import copy
+import itertools
 import re
 
 import onnx
@@ -231,3 +232,31 @@ def test_a_budget_that_was_chosen_in_float_is_not_exported_to_int8(tmp_path):
     for each in model, bidroute.restore(stock, model.state_dict()):
         with pytest.raises(ValueError, match=r"chose this model's budget for 'torch'.*=0\.2"):
             export(each, x[0], tmp_path / "m.onnx", int8=True)
+
+
+def test_neither_a_mask_nor_pythons_state_passes_for_rounding(tmp_path):
+    def masked(model, batch):
+        y = (model(batch[0]) + (1 - batch[1]) * -1e9).softmax(-1)
+        return y if len(y) > 1 else 2 * y
+
+    model, x, calls = nn.Linear(DIM, DIM), torch.randn(4, DIM), itertools.count(10)
+    with pytest.warns(UserWarning, match="takes only input_0.shape"):
+        export(model, (x, torch.ones(4, DIM)), tmp_path / "m.onnx", forward=masked)
+    with pytest.raises(ValueError, match="differs from PyTorch"):
+        export(model, x, tmp_path / "m.onnx", forward=lambda m, x: m(x) * next(calls))
+
+
+def test_torchs_encoder_exports_with_padding(tmp_path):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(DIM, 2, 8, batch_first=True), 1).eval()
+    x, real = torch.randn(3, 5, DIM), torch.arange(5) < torch.tensor([[5], [2], [3]])
+    outer = nn.ModuleList([model])
+    path = export(
+        outer, (x, ~real), tmp_path / "m.onnx", forward=lambda m, b: m[0](b[0], None, b[1])
+    )
+    assert_close(Session(path)((x, ~real))[real], model(x, None, ~real)[real])
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 3)])
+def test_a_shared_weight_is_quantised_once(shape, tmp_path):
+    model, x = nn.Sequential(*[nn.Linear(128, 128)] * 4), torch.randn(*shape, 128)
+    assert export(model, x, tmp_path / "m.onnx", int8=True).stat().st_size < 2 * 128 * 128

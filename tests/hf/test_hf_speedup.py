@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers as tf
 from architectures import DENSE, TEXT
 from builders import assert_same, snapshot
@@ -153,6 +154,7 @@ def converted(model, batch, **options):
     [
         ({"truncate_dim": 4}, lambda v: v[:, :4]),
         ({"precision": "binary"}, torch.sign),
+        ({"precision": "int8"}, lambda v: v),
         ({"precision": "ubinary", "truncate_dim": 8}, lambda v: v[:, :8].sign()),
     ],
 )
@@ -168,7 +170,7 @@ def test_the_vectors_that_encode_returns_are_judged(options, served, tmp_path):
     converted(x, dict(x.preprocess(texts())), route="tokens", forward=embed)
     told = bidroute.hf.compare(x, texts(), [0.7], call_options={"batch_size": 8, **options})
     true = bidroute.compare(
-        x, batches, [0.7], kind="embeddings", forward=lambda m, b: served(embed(m, b))
+        x, batches, [0.7], kind="embeddings", forward=lambda m, b: F.normalize(served(embed(m, b)))
     )
     assert told.rows[1].loss == pytest.approx(true.rows[1].loss, rel=0.02)
 
@@ -194,7 +196,7 @@ def test_a_zero_shot_pipeline_is_judged_on_other_labels_too():
         bidroute.hf.compare(x, texts(12), [0.7, 1], other_labels=others, **options)
         for others in (["c", "d", "e"], [])
     )
-    assert "12 samples: scores as for classes; scores for other labels as for" in both.caption
+    assert "tokens: scores as for classes; scores for other labels as for" in both.caption
     assert "other labels" not in own.caption
     assert both.rows[1].loss >= own.rows[1].loss > 1e-4 > both.rows[2].loss
 
@@ -298,3 +300,20 @@ def test_in_onnx_the_users_own_call_gets_the_files_output(tmp_path):
     )
     assert served == pytest.approx(own, rel=0.01)
     assert own > 1e-6
+
+
+@torch.no_grad()
+def test_a_pipelines_own_keywords_say_what_is_judged():
+    def front(task, head, **options):
+        x = tf.pipeline(task, head(tf.BertConfig(**TEXT)).eval(), tokenizer=tokenizer(), **options)
+        return frontend(x, None, {}, [])
+
+    classifier = tf.BertForSequenceClassification
+    assert front("text-classification", classifier, function_to_apply="sigmoid").kind == "labels"
+    labels = {"candidate_labels": ["a", "b"], "multi_label": True}
+    assert front("zero-shot-classification", classifier, **labels).kind == "labels"
+    masks = front("fill-mask", tf.BertForMaskedLM)
+    with recording(masks.model) as batches:
+        masks.run(["a b [MASK] c"])
+    expected = masks.model(**batches[0]).logits[:, 3]
+    assert_close(masks.forward(masks.model, batches[0])["logits"], expected)

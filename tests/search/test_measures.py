@@ -1,6 +1,7 @@
 """Each estimate against the task that it stands for, on made-up answers whose truth is known."""
 
 from collections import namedtuple
+from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
@@ -263,3 +264,35 @@ def test_a_long_generation_must_pass_by_itself():
     found = judge(lambda batch: batch + 0.3 * torch.randn_like(batch) * (len(batch) == 80))
     assert found.estimate == pytest.approx(0.3**2, rel=0.2)
     assert "long" in found.part
+
+
+@dataclass
+class Extras:
+    boxes: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("kind", "output"),
+    [
+        ("classes", lambda x: (torch.eye(40), Extras(x))),
+        ("embeddings", lambda x: {"docs": torch.eye(40), "queries": x}),
+        ("unknown", lambda x: {"hidden_states": x.numpy(force=True)}),
+        ("unknown", lambda x: F.pad(x, (0, 1), value=-torch.inf)),
+        ("unknown", lambda x: F.pad(x > 1, (0, 5000))),
+        ("unknown", lambda x: (x, x.mean().view(1))),
+        ("classes", lambda x: x[..., None, None].expand(-1, -1, 3, 3)),
+        (
+            "embeddings",
+            lambda x: x[:, :1].exp() * torch.arange(40.0).outer(torch.arange(9.0)).sin(),
+        ),
+    ],
+)
+def test_an_odd_output_passes_unchanged_and_fails_when_ruined(kind, output):
+    stock, ruined = torch.randn(2, 40, 9)
+    judge = Judge(nn.Identity(), lambda *_: output(stock), [0], kind)
+    assert judge(lambda _: output(stock)).bound == pytest.approx(0.1 / 40, abs=1e-5)
+    assert judge(lambda _: output(ruined)).estimate > 0.05
+
+
+def test_logits_that_are_not_from_transformers_may_be_any_kind():
+    assert kind_of(nn.Identity(), {"logits": torch.ones(2, 3)}) == "unknown"

@@ -221,7 +221,8 @@ def test_convert_says_what_it_lost_on_batches_that_it_did_not_fit_on(said):
 def test_the_loss_in_an_int8_runtime_includes_that_of_int8():
     batches = torch.randn(2, 300, 16).unbind()
     model = convert(mlp(), batches, target_compute=0.5, steps=2, num_experts=2)
-    stock, full = compare(model, batches, [1], runtime="onnx-int8", kind="scores").rows
+    options = {"runtime": "onnx-int8", "kind": "scores", "answer": lambda m, x: m(x)[:, :4].numpy()}
+    stock, full = compare(model, batches, [1], **options).rows
     assert stock.loss > 1e-6
     assert full.loss == pytest.approx(stock.loss, rel=0.5)
 

@@ -143,14 +143,20 @@ def probe(
 
 def count_flops(run: Callable[[], object]) -> int:
     """The FLOPs of `run()`, with all that its routed layers spend."""
-    fused = torch.backends.mha.get_fastpath_enabled()  # That path hides its FLOPs.
+    with without_fast_path(), _counter() as counter:
+        run()
+    return int(counter.get_total_flops())
+
+
+@contextmanager
+def without_fast_path() -> Iterator[None]:
+    """Keep torch's transformers off their fused path, which hides FLOPs and zeroes padding."""
+    fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with _counter() as counter:
-            run()
+        yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fused)
-    return int(counter.get_total_flops())
 
 
 def _counter() -> Any:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Pipeline, PreTrainedModel
 
@@ -58,12 +59,23 @@ def frontend(x: Any, processor: Any, options: Options, other_labels: Sequence[st
     if isinstance(x, Pipeline):
         size = options.get("batch_size", x._batch_size) or 1
         own = Frontend(x.model, partial(_pipe, x, options), size)
-        return _zero_shot(x, own, options, other_labels) if x.task in _ZERO_SHOT else own
+        # A pipeline has no public way to read the keywords that it was built with.
+        given = {**x._preprocess_params, **x._postprocess_params, **options}
+        if x.task in _ZERO_SHOT:
+            return _zero_shot(x, own, options, given, other_labels)
+        if x.task == "fill-mask":
+            return own._replace(forward=partial(_at_masks, x.tokenizer), kind="classes")
+        function = given.get("function_to_apply") or ""
+        kinds = {"sigmoid": "labels", "none": "scores"}
+        return own._replace(kind=kinds.get(getattr(function, "value", function).lower(), "auto"))
 
     # Whoever has one of these has imported that library.
     library, size = sys.modules.get("sentence_transformers"), options.get("batch_size", _BATCH_SIZE)
     quietly = {"show_progress_bar": False, **options}
     if library and isinstance(x, library.SentenceTransformer):
+        if options.get("precision") in ("int8", "uint8"):
+            # Their 256 levels lose next to nothing, and depend on all the texts of one call.
+            quietly["precision"] = "float32"
         name = options.get("output_value", "sentence_embedding")
         if name is None:
             raise ValueError(
@@ -100,9 +112,9 @@ def _process(model: Any, processor: Any, size: int, options: Options, samples: l
     for start in range(0, len(samples), size):
         some = samples[start : start + size]
         if isinstance(first, Mapping):
-            inputs = processor(
-                **{name: [each[name] for each in some] for name in first}, **settings
-            )
+            columns = {name: [each[name] for each in some] for name in first}
+            rate = {name: first[name] for name in first.keys() & {"sampling_rate"}}
+            inputs = processor(**columns | rate, **settings)
         else:
             inputs = processor(some, **settings)
         inputs = tree_map_only(Tensor, place, dict(inputs))
@@ -117,8 +129,14 @@ def _pipe(pipeline: Pipeline, options: Options, samples: list[Any]) -> Any:
     return pipeline([dict(s) if isinstance(s, dict) else s for s in samples], **options)
 
 
-def _zero_shot(x: Pipeline, own: Frontend, options: Options, others: Sequence[str]) -> Frontend:
-    if not options.get("candidate_labels"):
+def _at_masks(tokenizer: Any, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+    return {"logits": call(model, batch).logits[batch["input_ids"] == tokenizer.mask_token_id]}
+
+
+def _zero_shot(
+    x: Pipeline, own: Frontend, options: Options, given: Options, others: Sequence[str]
+) -> Frontend:
+    if not given.get("candidate_labels"):
         raise ValueError(
             f"A {x.task} pipeline needs its labels. Pass "
             'call_options={"candidate_labels": [...]}.'
@@ -138,7 +156,7 @@ def _zero_shot(x: Pipeline, own: Frontend, options: Options, others: Sequence[st
             found["scores for other labels"] = odds(model, samples, candidate_labels=list(others))
         return found
 
-    kind = "labels" if options.get("multi_label") else "classes"
+    kind = "labels" if given.get("multi_label") else "classes"
     return own._replace(forward=_logits, kind=kind, answer=answer)
 
 
@@ -174,7 +192,8 @@ def _vectors(options: Options, model: Any, samples: list[Any]) -> dict[str, Tens
     if precision in ("binary", "ubinary"):
         packed = (vectors.int() + 128 * (precision == "binary")).byte().numpy()
         vectors = 2 * torch.from_numpy(np.unpackbits(packed, axis=1)).float() - 1
-    return {"embeddings": vectors.float() - 128 * (precision == "uint8")}
+    vectors = vectors.float()
+    return {"embeddings": F.normalize(vectors) if model.similarity_fn_name == "cosine" else vectors}
 
 
 def _predictions(options: Options, model: Any, pairs: list[Any]) -> dict[str, Any]:

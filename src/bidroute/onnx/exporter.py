@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bidroute._utils.batches import Forward, call
-from bidroute._utils.probes import evaluating, uncompiled
+from bidroute._utils.probes import evaluating, uncompiled, without_fast_path
 from bidroute.core.promise import Promise
 from bidroute.onnx.assumptions import assumed_sizes
 from bidroute.onnx.files import write
@@ -99,7 +99,7 @@ def export(
         raise ValueError(f"The budget's input is named {BUDGET!r}. Give the batch's another key.")
 
     graph = Graph(model, batch, forward or call, list(inputs))
-    with evaluating(graph.modules()), torch.no_grad(), uncompiled():
+    with evaluating(graph.modules()), torch.no_grad(), uncompiled(), without_fast_path():
         if budget_input:
             inputs[BUDGET] = _scalar(dial_of(model)[1])
         output = graph.run(*(t.clone() for t in inputs.values()))
@@ -166,8 +166,8 @@ def _check_float(graph: Graph, verifier: Verifier, example: list[Tensor]) -> Non
     if error := max(map(verifier.excess, trials)):
         raise ValueError(
             f"On this batch the file differs from PyTorch by {error:.1%}, so it was not kept. A "
-            "graph has no place for Python's own state or random numbers, and ONNX computes a few "
-            "operators otherwise. Export parts of the model, with forward=, to find the cause."
+            "graph has no place for Python's own state, and ONNX computes a few operators "
+            "otherwise. Export parts of the model, with forward=, to find the cause."
         )
 
 

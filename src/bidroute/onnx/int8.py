@@ -3,6 +3,7 @@
 ONNX Runtime's own quantiser gives a whole batch one scale, so each sample depends on the rest.
 """
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ _TINY = 1e-30
 def quantize(model: ir.Model) -> None:
     """Rewrite each float32 product with a constant matrix, in the form that runtimes fuse."""
     inputs: dict[tuple[ir.Value, object], tuple[ir.Value, ir.Value]] = {}  # q, k and v share one
+    weights: dict[tuple[ir.Value, bool], list[ir.Value]] = {}  # as do ALBERT's layers
     for node in list(model.graph.all_nodes()):
         if (weight := _weight_of(node)) is None:
             continue
@@ -27,10 +29,15 @@ def quantize(model: ir.Model) -> None:
         if (x, graph) not in inputs:
             inputs[x, graph] = _rounded_rows(tape, x)
         rows, peaks = inputs[x, graph]
-        product = tape.op("MatMul", _dequantized_input(tape, rows), _rounded_weight(tape, weight))
+        if weight not in weights:
+            weights[weight] = [tape.constant(each) for each in _rounded_weight(*weight)]
+        matrix = tape.op("DequantizeLinear", *weights[weight], axis=1)
+        product = tape.op("MatMul", _dequantized_input(tape, rows), matrix)
         y = tape.op("Mul", product, peaks)
         y = tape.op("Add", y, *bias) if any(bias) else y
         ir.convenience.replace_nodes_and_values(graph, node, [node], tape.nodes, node.outputs, [y])
+    if not weights:
+        warnings.warn("The model has no linear layer to run in int8.", stacklevel=3)
     RemoveUnusedNodesPass()(model)
     NameFixPass()(model)
 
@@ -43,11 +50,11 @@ class _Tape:
         self.nodes: list[ir.Node] = []
 
     def op(self, kind: str, *inputs: Any, **attributes: int) -> ir.Value:
-        values = [each if isinstance(each, ir.Value) else self._constant(each) for each in inputs]
+        values = [each if isinstance(each, ir.Value) else self.constant(each) for each in inputs]
         self.nodes.append(ir.node(kind, values, attributes))
         return self.nodes[-1].outputs[0]
 
-    def _constant(self, array: Any) -> ir.Value:
+    def constant(self, array: Any) -> ir.Value:
         name = f"int8.{len(self._graph.initializers)}"
         value = ir.val(name, const_value=ir.tensor(np.asarray(array), name=name))
         self._graph.register_initializer(value)
@@ -70,19 +77,26 @@ def _dequantized_input(tape: _Tape, rows: ir.Value) -> ir.Value:
     return tape.op("DequantizeLinear", rows, np.float32(1 / _INPUT_STEPS), np.uint8(_INPUT_ZERO))
 
 
-def _rounded_weight(tape: _Tape, weight: np.ndarray) -> ir.Value:
+def _rounded_weight(value: ir.Value, turned: bool) -> list[np.ndarray]:
+    """[inputs, outputs] in whole steps, then each output's step and zero."""
+    tensor = ir.convenience.get_const_tensor(value)
+    assert tensor is not None
+    weight = tensor.numpy().T if turned else tensor.numpy()
     scales = np.abs(weight).max(0).clip(_TINY) / np.float32(_WEIGHT_STEPS)
     steps = np.ascontiguousarray(np.rint(weight / scales), np.int8)
-    return tape.op("DequantizeLinear", steps, scales, np.zeros(len(scales), np.int8), axis=1)
+    return [steps, scales, np.zeros(len(scales), np.int8)]
 
 
-def _weight_of(node: ir.Node) -> np.ndarray | None:
-    """[inputs, outputs], if the node is a linear layer with a constant float32 weight."""
+def _weight_of(node: ir.Node) -> tuple[ir.Value, bool] | None:
+    """If the node is a linear layer, its constant float32 weight, and whether that is turned."""
     options = {name: attribute.value for name, attribute in node.attributes.items()}
     plain = (options.get("alpha", 1), options.get("beta", 1), options.get("transA", 0)) == (1, 1, 0)
-    if node.op_type not in ("MatMul", "Gemm") or not plain or node.inputs[1] is None:
+    if node.op_type not in ("MatMul", "Gemm") or not plain or (value := node.inputs[1]) is None:
         return None
-    weight = ir.convenience.get_const_tensor(node.inputs[1])
+    turned, source = bool(options.get("transB")), value.producer()
+    if source and source.op_type == "Transpose" and source.inputs[0]:  # left for a shared weight
+        value, turned = source.inputs[0], not turned
+    weight = ir.convenience.get_const_tensor(value)
     if weight is None or len(weight.shape) != 2 or weight.dtype != ir.DataType.FLOAT:
         return None
-    return weight.numpy().T if options.get("transB") else weight.numpy()
+    return value, turned

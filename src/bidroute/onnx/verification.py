@@ -55,7 +55,8 @@ class Verifier:
         def run(*_: Any) -> tuple[Tensor, ...]:
             return self._graph.forward(*(t.clone() for t in inputs))
 
-        outputs, real = with_padding(self._graph.model, run, None, "attention_mask")
+        with torch.random.fork_rng([]):
+            outputs, real = with_padding(self._graph.model, run, None, "attention_mask")
         real = None if real is None else real.cpu()
         return [_answers(t, real) for t in outputs], real
 
@@ -70,6 +71,9 @@ class Verifier:
 
         if (found := errors(output)).max() <= self._tolerance:
             return 0
+        again = map(_error, self._expected(inputs)[0], expected, self._scales, strict=True)
+        if max(again) > self._tolerance:  # It has a state that no graph has.
+            return float(found.max())
         # Rounding can tip a close auction, and all that follows it. So does a slight shake.
         shaken = torch.stack([errors(self._shaken(inputs, sign)) for sign in (1, -1)]).amax(0)
         allowed = self._tolerance + _SHAKEN_ERRORS * shaken.nan_to_num(posinf=0)
@@ -86,7 +90,12 @@ class Verifier:
             return t * (1 + sign * self._shake * noise)
 
         vectors = {name: shake(p) for name, p in self._graph.named_parameters() if p.ndim == 1}
-        return functional_call(self._graph, vectors, tuple(map(shake, inputs)))
+        # Whole numbers, as in a mask, are not rounded.
+        shaken = (
+            t.clone() if t.equal(t.round() if t.is_floating_point() else t) else shake(t)
+            for t in inputs
+        )
+        return functional_call(self._graph, vectors, tuple(shaken))
 
 
 def _variants(

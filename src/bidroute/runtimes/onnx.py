@@ -1,6 +1,6 @@
 """ONNX Runtime, on a file that `bidroute.onnx` exports."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,7 +12,7 @@ from torch import nn
 from bidroute._utils.probes import copy_sharing
 from bidroute._utils.progress import say
 from bidroute._utils.wrappers import by_name
-from bidroute.runtimes.runtime import Calls, Running
+from bidroute.runtimes.runtime import Calls, Run, Running
 
 
 class Onnx:
@@ -49,7 +49,30 @@ class Onnx:
             if calls.answer is calls.forward:
                 return Running(run, run, run, run)
             served = copy_sharing(model)
-            served.forward = lambda *args, **kwargs: run(by_name(model, args, kwargs))
+            served.forward = partial(_served, model, batch, run)
             return Running(run, run, partial(calls.answer, served), run)
 
         return at
+
+
+class _Output(dict[str, Any]):
+    """Its entries are attributes too, as in the outputs of transformers."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+def _served(model: nn.Module, like: Any, run: Run, /, *args: Any, **kwargs: Any) -> Any:
+    """A call of `model`, as a batch `like` the exported one."""
+    named = by_name(model, args, kwargs)
+    values = tuple(named.values())
+    output = run(
+        named
+        if isinstance(like, Mapping)
+        else values
+        if isinstance(like, tuple | list)
+        else values[0]
+    )
+    return _Output(output) if isinstance(output, dict) else output

@@ -1,15 +1,16 @@
 """Reads a model's answers from its output: every tensor, as each kind that it may be."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from bidroute._torch import keystr, tree_leaves_with_path
-from bidroute._utils.batches import as_tree
 from bidroute._utils.rejections import InputError
-from bidroute.routes.losses import field, main_tensor
+from bidroute.routes.losses import field
+
+type _Keys = tuple[Any, ...]
 
 UNKNOWN = "unknown"
 QUERIES = "queries"  # the entry of an output that says which scores are ranked together
@@ -21,7 +22,9 @@ _INCIDENTAL = {
         for name in ("hidden_states", "attentions", "router_logits", "model_output")
     ),
     *("loss", "loss_dict", "aux_loss", "past_key_values", "cache_params", "rope_deltas"),
-    *("encoder_last_hidden_state", "image_hidden_states", "auxiliary_outputs", QUERIES),
+    *("encoder_last_hidden_state", "image_hidden_states", "auxiliary_outputs"),
+    *("enc_outputs_class", "enc_outputs_coord_logits", "enc_topk_logits", "enc_topk_bboxes"),
+    *("init_reference_points", "intermediate_reference_points", "intermediate_hidden_states"),
 }
 
 
@@ -41,7 +44,9 @@ def kind_of(model: nn.Module, output: Any) -> str:
     """What kind of answers an output's main tensor holds, if it says so."""
     if field(output, "start_logits") is not None:
         return "spans"
-    if (logits := field(output, "logits")) is None:
+    # Only transformers' logits are known to go into a softmax, unless the config says otherwise.
+    theirs = hasattr(output, "to_tuple") or hasattr(model, "config")
+    if (logits := field(output, "logits")) is None or not theirs:
         return UNKNOWN
     problem = getattr(getattr(model, "config", None), "problem_type", None)
     if logits.shape[-1] == 1 or problem == "regression":
@@ -90,35 +95,51 @@ def queries_in(output: Any, batch: Any, real: Tensor | None) -> list[Any] | None
     A tokenizer ends both texts of a pair with the same separator.
     """
     if (named := field(output, QUERIES)) is not None:
-        return list(named.tolist() if isinstance(named, Tensor) else named)
+        named = named.tolist() if isinstance(named, Tensor) else named
+        return [repr(query) for query in named]
     ids = field(batch, "input_ids")
-    if not isinstance(ids, Tensor) or ids.ndim != 2 or len(ids) != len(main_tensor(output)):
+    if (
+        not isinstance(ids, Tensor)
+        or ids.ndim != 2
+        or len(ids) != len(next(iter(_tensors(output).values())))
+    ):
         return None
     rows = ids if real is None else map(Tensor.__getitem__, ids, real, strict=True)
     return [tuple(row[: row.index(row[-1])]) if row else None for row in map(Tensor.tolist, rows)]
 
 
 def _tensors(output: Any) -> dict[str, Tensor]:
-    """By name, without what is incidental. A scalar, as a loss, counts only if it is all."""
-    if hasattr(output, "_asdict"):
-        output = output._asdict()
-    elif not isinstance(output, Mapping | Tensor):
-        output = getattr(output, "__dict__", output)
-    if isinstance(output, Mapping):
-        unread = _INCIDENTAL | ({"last_hidden_state"} if "logits" in output else set())
-        output = {name: part for name, part in output.items() if name not in unread}
-    leaves = {
-        keystr(path).replace("['", ".").replace("']", "").removeprefix("."): leaf
-        for path, leaf in tree_leaves_with_path(as_tree(output))
-        if isinstance(leaf, Tensor)
+    """By name. What is incidental, or a scalar such as a loss, counts only if it is all."""
+    leaves = dict(_leaves(output, ()))
+    unread = _INCIDENTAL | ({"last_hidden_state"} if ("logits",) in leaves else set())
+    wanted = {
+        keys: t
+        for keys, t in leaves.items()
+        if t.ndim and unread.isdisjoint(keys) and (keys != (QUERIES,) or t.is_floating_point())
     }
     if not leaves:
         raise Unjudgeable(
             f"The model's output, a {type(output).__name__}, holds no tensor. Pass a forward that "
             "returns one, or a metric."
         )
-    leaves = {n: t for n, t in leaves.items() if t.ndim} or {n: t[None] for n, t in leaves.items()}
-    return {name if name[:1].isalpha() else f"output{name}": t for name, t in leaves.items()}
+    return {_name(keys): torch.atleast_1d(t) for keys, t in (wanted or leaves).items()}
+
+
+def _leaves(part: Any, keys: _Keys) -> Iterator[tuple[_Keys, Tensor]]:
+    if isinstance(part, Tensor) or hasattr(part, "__array_interface__"):
+        yield keys, torch.as_tensor(part)
+        return
+    if hasattr(part, "_asdict"):
+        part = part._asdict()
+    elif not isinstance(part, Mapping) and (is_dataclass(part) or not keys):
+        part = getattr(part, "__dict__", part)
+    entries = enumerate(part) if isinstance(part, tuple | list) else ()
+    for key, entry in part.items() if isinstance(part, Mapping) else entries:
+        yield from _leaves(entry, (*keys, key))
+
+
+def _name(keys: _Keys) -> str:
+    return ".".join(map(str, keys if keys and isinstance(keys[0], str) else ("output", *keys)))
 
 
 def _has_tokens(tensor: Tensor, real: Tensor | None) -> bool:
@@ -133,7 +154,7 @@ def _rows(kind: str, values: Tensor, real: Tensor | None) -> Answers:
         values, real = values[..., None], None
     elif kind == "exact" or (kind == "scores" and real is not None and values.shape == real.shape):
         values = values[..., None]
-    elif kind == "labels" and values.ndim > 3:  # A label for each pixel.
+    elif kind in ("labels", "classes") and values.ndim > 3:  # A label for each pixel.
         values = values.movedim(1, -1)
     elif values.ndim < 2:
         values = values[:, None]

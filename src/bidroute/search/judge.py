@@ -28,6 +28,7 @@ class Sample:
 
     Attributes:
         parts: Each tensor of the output. The first is the main one.
+        resolution: The least loss that it can vouch for.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Sample:
         self.parts = [part for part in parts.values() if part.rows]
         if not self.parts:
             raise Unjudgeable("The held-out batches are all padding.")
+        self.resolution = min(part.resolution for part in self.parts)
 
     def __call__(self, run: Run, hopeless: float = math.inf) -> Loss:
         """It stops after a quarter of the batches if those have clearly lost over `hopeless`."""
@@ -54,7 +56,7 @@ class Sample:
         ours: dict[Part, dict[int, Tensor]] = {part: {} for part in self.parts}
 
         def so_far() -> Loss:
-            return worst(part.loss(ours[part]) for part in ours)
+            return worst(part.loss(ours[part], self.resolution) for part in ours)
 
         for done, index in enumerate(progress(order, len(order), "judging"), 1):
             found = answers_in(run(self._batches[index]), self._kind, self._real[index])
@@ -96,8 +98,7 @@ class Judge:
         mask: str | None = "attention_mask",
         answer: Forward | None = None,
     ) -> None:
-        own = answer is not None and answer is not forward  # It may reorder the samples.
-        self._given = Sample(stock, answer or forward, batches, kind, None if own else mask)
+        self._given = Sample(stock, answer or forward, batches, kind, mask)
         self._made: Sample | None = None
         self._weight = 0.0  # of the recombined samples
         close = self._given.parts[0].close_calls
@@ -112,7 +113,7 @@ class Judge:
     @property
     def resolution(self) -> float:
         """The least loss that it can vouch for."""
-        return max(part.resolution for part in self._given.parts)
+        return self._given.resolution
 
     def __call__(self, run: Run, hopeless: float = math.inf, answer: Run | None = None) -> Loss:
         """The loss of a model whose `forward` is `run`. Above `hopeless`, it may be rough."""

@@ -140,6 +140,11 @@ def ranking(stock: Tensor, ours: Tensor, queries: Tensor) -> tuple[Tensor, Tenso
 
 
 def embeddings(stock: Tensor, ours: Tensor) -> tuple[Tensor, Tensor]:
+    """Retrieval by the cosine."""
+    return dot_products(F.normalize(stock), F.normalize(ours))
+
+
+def dot_products(stock: Tensor, ours: Tensor) -> tuple[Tensor, Tensor]:
     """Retrieval: each sample looks for its nearest neighbour, as among `classes`."""
     if len(stock) < 3:
         return scores(stock, ours)
@@ -147,7 +152,7 @@ def embeddings(stock: Tensor, ours: Tensor) -> tuple[Tensor, Tensor]:
     parts = -(-len(stock) // _MOST_NEIGHBOURS)
     for pair in zip(stock.tensor_split(parts), ours.tensor_split(parts), strict=True):
         others = ~torch.eye(len(pair[0]), dtype=torch.bool, device=stock.device)
-        before, after = ((u @ u.T)[others].view(len(u), -1) for u in map(F.normalize, pair))
+        before, after = ((u @ u.T)[others].view(len(u), -1) for u in pair)
         temperature = _TEMPERATURE * before.std().clamp(min=1e-6)
         found.append(_hellinger(before / temperature, after / temperature, _EMBEDDINGS))
     lost, had = zip(*found, strict=True)
@@ -155,9 +160,9 @@ def embeddings(stock: Tensor, ours: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def exact(stock: Tensor, ours: Tensor) -> tuple[Tensor, Tensor]:
-    """Integers, such as the labels that a model has picked. Each one that changes is lost."""
-    changed = (stock != ours).float()
-    return changed, torch.ones_like(changed)
+    """Integers, such as picked labels. Each that changes is lost, of those not the commonest."""
+    others = stock != stock.flatten().long().mode().values
+    return (stock != ours).float(), (others | ~others.any()).float()
 
 
 def _hellinger(stock: Tensor, ours: Tensor, factor: float) -> tuple[Tensor, Tensor]:

@@ -21,6 +21,7 @@ _MOST_VALUES, _FEWEST_ROWS = 2_000_000, 2000
 _FEWEST_FEATURES, _FEWEST_WORDS = 8, 32
 # In a close call, the best class leads by less than this share of the median lead.
 _CLOSE = 0.5
+_OF_DISTANCES = "scores", "differences", "embeddings", "dot products"
 _LONG = 2  # A generation is long if it has so many times the median's tokens.
 
 
@@ -86,12 +87,12 @@ class Part:
         values = answers.values[:: stock.stride]
         return (values if stock.likeliest is None else stock.likeliest.kept(values)).cpu().clone()
 
-    def loss(self, ours: dict[int, Tensor]) -> Loss:
+    def loss(self, ours: dict[int, Tensor], resolution: float) -> Loss:
         """The greatest that any measure finds in what was `kept` of some batches."""
         indices = [index for index in ours if index in self._stock]
         if not indices:
             return Loss(0)
-        whole = self._loss(ours, indices, self.name, self.resolution)
+        whole = self._loss(ours, indices, self.name, resolution)
         if self.kind != "generated":
             return whole
         # A window full of speech loses ten times what a short clip does, and must not hide.
@@ -108,6 +109,9 @@ class Part:
         losses = []
         for name, measure in self._measures(stocks).items():
             stock, other = (_joined(side, name) for side in sides)
+            if stock.isinf().any():  # They mask what is ruled out, and mean no distance.
+                masked, never = stock.isinf() & (stock == other), 1e4 * (name not in _OF_DISTANCES)
+                stock, other = (t.where(~masked, never * stock.sign()) for t in (stock, other))
             owners = torch.cat([each.samples for each in stocks])
             if len(owners) != len(stock):
                 counts = [each.values.shape[1] for each in stocks for _ in each.samples]
@@ -152,6 +156,10 @@ class Part:
             widths = {each.values.shape[1] for each in stocks}
             return _possible(min(widths), len(widths) == 1, self.rows > self.samples)
         found = {self.kind: MEASURES[self.kind]}
+        if self.kind == "embeddings":
+            lengths = torch.cat([each.values.norm(dim=1) for each in stocks])
+            if lengths.max() > 1.02 * lengths.min():
+                found["dot products"] = measures.dot_products
         numbers: dict[Any, int] = {}
         queries = [numbers.setdefault(q, len(numbers)) for s in stocks for q in s.queries or ()]
         if all(each.queries for each in stocks) and 1 < len(numbers) <= len(queries) / 2:

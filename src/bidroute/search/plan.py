@@ -13,6 +13,7 @@ from bidroute._utils.rejections import Rejection, call_theirs
 from bidroute._utils.tensors import mismatch
 from bidroute.routes.losses import main_tensor
 from bidroute.routes.task import WHOLE_MODEL
+from bidroute.search.answers import answers_in
 from bidroute.search.measures import OF_TOKENS
 
 # The held-out batches are run for every row of the table. They are at most this share of all, take
@@ -89,7 +90,9 @@ class Workload(NamedTuple):
                 judging = seconds = now(devices) - start
                 most = max(rows)
                 if answer is not forward:
-                    judged = tree_leaves(answer(model, batch))[0]
+                    judged = next(
+                        iter(answers_in(answer(model, batch), "scores", None).values())
+                    ).values
                     judging = now(devices) - start - seconds
                 found.append((seconds, most, _samples(batch), judged.shape[:-1].numel(), judging))
         divisible = False

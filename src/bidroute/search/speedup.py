@@ -57,7 +57,8 @@ def speed_up(
         forward: `forward(model, batch)` runs any other kind of batch, or picks what must be kept.
         serve: `serve(model, batch)` is the call to time, if it is another, such as `generate`.
         answer: `answer(model, batch)` gives what to judge, if you go on from the output of
-            `forward`, as by cutting or rounding it. It needs no gradients.
+            `forward`, as by cutting or rounding it. It needs no gradients. In an ONNX runtime, its
+            `model` returns what `forward` does.
         runtime: `"onnx"` and `"onnx-int8"` judge and time the model as `bidroute.onnx` exports it.
             The loss then includes that of int8, and the time is against the stock model's there.
         mask: The argument of `model.forward`, if it has it, that is 1 for real tokens.
