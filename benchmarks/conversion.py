@@ -10,8 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import mute_telemetry  # noqa: F401
 import torch
 from jsonargparse import auto_cli
+from onnxruntime.quantization import quantize_dynamic
 from safetensors.torch import load_file
 from tasks import TASKS, Batch, Task
 from text_tasks import TEXT_TASKS
@@ -29,8 +31,13 @@ from bidroute.routes.registry import route_of
 from bidroute.search.bench import resolved
 from bidroute.search.judge import Judge
 
-Part = Literal["speed_up", "export", "export_ours", "quality", "speed", "int8"]
-FILES = {"ONNX float32": "stock.onnx", "ONNX int8": "stock8.onnx", "ours, ONNX int8": "ours8.onnx"}
+Part = Literal["speed_up", "export", "export_ours", "export_by_token", "quality", "speed", "int8"]
+FILES = {
+    "ONNX float32": "stock.onnx",
+    "ONNX int8": "stock8.onnx",
+    "ours, ONNX int8": "ours8.onnx",
+    "ONNX int8 by token": "rows8.onnx",
+}
 
 
 def exported_part(model: nn.Module) -> nn.Module:
@@ -40,8 +47,6 @@ def exported_part(model: nn.Module) -> nn.Module:
 
 def stock_int8(source: Path, target: Path) -> None:
     """ONNX Runtime's own quantiser. Its 8-bit weights would overflow on x86 without VNNI."""
-    from onnxruntime.quantization import quantize_dynamic  # after `onnx` has muted its telemetry
-
     quantize_dynamic(source, target, ["MatMul"], per_channel=True, reduce_range=True)
 
 
@@ -169,7 +174,8 @@ def main(
         samples: The most to judge on.
         budgets: Others at which to compare the estimated loss with the real one.
         parts: What to do, with what earlier parts left in `out`. int8 times the int8 files at
-            batch 1 and 8.
+            batch 1 and 8. export_by_token writes the stock model with our quantiser, and the other
+            exports use ONNX Runtime's.
         options: For `speed_up`, if not its defaults.
         seconds: The least time to spend on each timing.
         seed: For the fit, and for the order of the training data, and so for what is held out.
@@ -193,8 +199,10 @@ def main(
         path = onnx.export(exported_part(stock), test[0], out / FILES["ONNX float32"])
         stock_int8(path, out / FILES["ONNX int8"])
     if "export_ours" in parts:
-        path = out / FILES["ours, ONNX int8"]
-        onnx.export(exported_part(ours), test[0], path, int8=True, accept_loss=True)
+        path = onnx.export(exported_part(ours), test[0], out / "ours.onnx")
+        stock_int8(path, out / FILES["ours, ONNX int8"])
+    if "export_by_token" in parts:
+        onnx.export(exported_part(stock), test[0], out / FILES["ONNX int8 by token"], int8=True)
     files = {name: out / file for name, file in FILES.items() if (out / file).exists()}
     served = {name: in_runtime(stock, path, test[0]) for name, path in files.items()}
 
