@@ -76,7 +76,8 @@ def test_it_is_saved_and_loaded_in_a_model_of_transformers(tmp_path):
 def test_speed_up_chooses_it():
     model = Model()
     stock = copy.deepcopy(model)
-    assert route_of(speed_up(model, batches(), 0.01, routes=["branches"])) == "branches"
+    speed_up(model, batches(), 0.01, routes=["branches"], kind="scores")
+    assert route_of(model) == "branches"
     _, row = bidroute.compare(model, batches(), [0.5], stock=stock).rows
     assert row.route == "branches"
     assert row.speed_up > 1.5

@@ -76,7 +76,7 @@ def speed_up(model, route):
         ("routes.tokens.blocks.Block.unwrap", lambda m: speed_up(m, "tokens")),
         ("routes.tokens.costs.nested_flops", lambda m: convert(m, "tokens")),
         ("search.plan._divided", lambda m: speed_up(m, "tokens")),
-        ("search.judge.answers", lambda m: convert(m, "experts", batches=10)),
+        ("search.judge.answers_in", lambda m: convert(m, "experts", batches=10)),
         ("routes.mlp.slices.SlicedExperts._stacks", lambda m: convert(m, "experts")),
     ],
 )
