@@ -60,10 +60,8 @@ class Generation:
             if not texts or ids.shape != (len(last := texts[-1][1]), last.shape[1] + 1):
                 texts.append([ids.clone()])  # Whisper starts again for each window.
             texts[-1][1:] = [ids.clone()]
-            best, over = (
-                scores.topk(min(_TOP, scores.shape[1])),
-                ended(ids[:, texts[-1][0].shape[1] :]),
-            )
+            best = scores.topk(min(_TOP, scores.shape[1]))
+            over = ended(ids[:, texts[-1][0].shape[1] :])
             self._steps.append(_Step(best.values, best.indices, ~over.any(1)))
             return _scores(self._steps[-1], scores)
 
@@ -83,10 +81,8 @@ class Generation:
         given = dict(zip([model.main_input_name], self._args, strict=False)) | self._kwargs
         inputs = encoded[0] if encoded else _tensors(given)
         samples = len(inputs.get(model.main_input_name, next(iter(inputs.values()))))
-        (prompts, ids), places = (
-            texts[0],
-            torch.arange(texts[0][1].shape[1], device=texts[0][1].device),
-        )
+        prompts, ids = texts[0]
+        places = torch.arange(ids.shape[1], device=ids.device)
         prompt, ids = prompts.shape[1], ids[:: len(ids) // samples]  # the best beam
         written = (places >= prompt - 1) & ((ended(ids) & (places >= prompt)).cumsum(1) == 0)
         own = {"decoder_input_ids": ids} if encoded else _prompted(model, inputs, ids, prompt)

@@ -150,10 +150,8 @@ def _run(front: Frontend, samples: list[Any], batches: list[Batch]) -> None:
     if front.answer is None:
         front.run(samples)
         return
-    calls, draw = (
-        [list(each) for each in batched(samples, front.batch_size, strict=False)],
-        random.Random(0),
-    )
+    calls = [list(each) for each in batched(samples, front.batch_size, strict=False)]
+    draw = random.Random(0)
     for own in draw.sample(calls, len(calls)):  # The time may run out.
         start = len(batches)
         try:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
-_INPUT_STEPS, _INPUT_ZERO = 127, 128
+_INPUT_GRID = np.float32(1 / 127), np.uint8(128)  # the step and the zero of values from -1 to 1
 # Without VNNI, x86 adds pairs of products in 16 bits, which weights of 8 bits would overflow.
 _WEIGHT_STEPS = 64
 _TINY = 1e-30
@@ -32,7 +32,7 @@ def quantize(model: ir.Model) -> None:
         if weight not in weights:
             weights[weight] = [tape.constant(each) for each in _rounded_weight(*weight)]
         matrix = tape.op("DequantizeLinear", *weights[weight], axis=1)
-        product = tape.op("MatMul", _dequantized_input(tape, rows), matrix)
+        product = tape.op("MatMul", tape.op("DequantizeLinear", rows, *_INPUT_GRID), matrix)
         y = tape.op("Mul", product, peaks)
         y = tape.op("Add", y, *bias) if any(bias) else y
         ir.convenience.replace_nodes_and_values(graph, node, [node], tape.nodes, node.outputs, [y])
@@ -67,14 +67,9 @@ def _rounded_rows(tape: _Tape, x: ir.Value) -> tuple[ir.Value, ir.Value]:
     last = np.array([-1 if x.shape is None else len(x.shape) - 1], np.int64)
     highest, lowest, total = (tape.op(f"Reduce{way}", x, last) for way in ("Max", "Min", "Sum"))
     peaks = tape.op("Max", highest, tape.op("Neg", lowest), np.float32(_TINY))
-    scale, zero = np.float32(1 / _INPUT_STEPS), np.uint8(_INPUT_ZERO)
-    rows = tape.op("QuantizeLinear", tape.op("Div", x, peaks), scale, zero)
+    rows = tape.op("QuantizeLinear", tape.op("Div", x, peaks), *_INPUT_GRID)
     # A maximum may overlook a NaN, and rounding would hide it. A sum keeps it.
     return rows, tape.op("Add", peaks, tape.op("Sub", total, total))
-
-
-def _dequantized_input(tape: _Tape, rows: ir.Value) -> ir.Value:
-    return tape.op("DequantizeLinear", rows, np.float32(1 / _INPUT_STEPS), np.uint8(_INPUT_ZERO))
 
 
 def _rounded_weight(value: ir.Value, turned: bool) -> list[np.ndarray]:

@@ -46,10 +46,14 @@ def leads(logits: Tensor) -> Tensor:
     return -logits.topk(2).values.diff()[:, 0]
 
 
+def are_probabilities(values: Tensor) -> bool:
+    """No logits would all lie from 0 to 1, so such a model ends in a softmax or a sigmoid."""
+    return bool(((values >= 0) & (values <= 1)).all())
+
+
 def as_logits(stock: Tensor, ours: Tensor) -> tuple[Tensor, Tensor]:
     """Both as logits. A lone value is that of a class beside its own absence."""
-    # No logits would all lie from 0 to 1, so such a model ends in a softmax or a sigmoid.
-    probable = bool(((stock >= 0) & (stock <= 1)).all())
+    probable = are_probabilities(stock)
 
     def logits(values: Tensor) -> Tensor:
         if values.shape[1] == 1:
@@ -126,7 +130,7 @@ def ranking(stock: Tensor, ours: Tensor, queries: Tensor) -> tuple[Tensor, Tenso
 
     A query's figures stand in its first row.
     """
-    if ((stock >= 0) & (stock <= 1)).all():
+    if are_probabilities(stock):
         stock, ours = stock.logit(1e-7), ours.logit(1e-7)
     lost, had = torch.zeros(2, len(stock), device=stock.device)
     discounts = 1 / torch.arange(2, _RANKS + 2, device=stock.device).log2()

@@ -192,7 +192,7 @@ def _joined(batches: list[Tensor], measure: str) -> Tensor:
         return torch.cat(batches)
     if measure not in OF_CLASSES:
         return torch.cat([each.reshape(-1, 1) for each in batches])
-    never = 0.0 if all(each.min() >= 0 and each.max() <= 1 for each in batches) else -1e4
+    never = 0.0 if all(map(measures.are_probabilities, batches)) else -1e4
     return torch.cat([F.pad(each, (0, width - each.shape[1]), value=never) for each in batches])
 
 
