@@ -1,70 +1,102 @@
-"""`speed_up` with default settings, by each task's own measure, beside ONNX Runtime.
+"""`speed_up` with default settings beside the best stock runtimes, by each task's own measure.
 
 python benchmarks/conversion.py --task photos --model google/vit-base-patch16-224 --data FOLDER
+
+The rivals are in rivals.py. OpenVINO's need the extra `rivals`.
 """
 
 import copy
+import json
+import random
+import shutil
 import statistics
 import time
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-import mute_telemetry  # noqa: F401
+import rivals
 import torch
+import transformers as tf
 from jsonargparse import auto_cli
-from onnxruntime.quantization import quantize_dynamic
-from safetensors.torch import load_file
-from tasks import TASKS, Batch, Task
+from rivals import FLOAT, STATIC, Rival, called
+from tasks import TASKS, Batch, Task, pieces, singles
 from text_tasks import TEXT_TASKS
-from timing import hardware, mean_milliseconds, table
-from torch import nn
+from timing import hardware, interleaved, table
+from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
 import bidroute
 import bidroute.hf
-from bidroute import onnx
 from bidroute._utils.probes import copy_sharing
-from bidroute.checkpoint.records import read_all
-from bidroute.pricing.dial import dial_of
-from bidroute.routes.registry import route_of
-from bidroute.search.bench import resolved
-from bidroute.search.judge import Judge
 
-Part = Literal["speed_up", "export", "export_ours", "export_by_token", "quality", "speed", "int8"]
-FILES = {
-    "ONNX float32": "stock.onnx",
-    "ONNX int8": "stock8.onnx",
-    "ours, ONNX int8": "ours8.onnx",
-    "ONNX int8 by token": "rows8.onnx",
-}
+Part = Literal["rivals", "speed_up", "quality", "speed"]
+Row = dict[str, Any]
+LOSS, MAX_LOSS = "loss, %", 1.0
 
 
-def exported_part(model: nn.Module) -> nn.Module:
-    """Generation stays in PyTorch, so of an encoder-decoder only the encoder is exported."""
+def timed_part(model: nn.Module) -> nn.Module:
+    """Generation stays in PyTorch, so of an encoder-decoder only the encoder is compared."""
     return model.get_encoder() if model.config.is_encoder_decoder else model
 
 
-def stock_int8(source: Path, target: Path) -> None:
-    """ONNX Runtime's own quantiser. Its 8-bit weights would overflow on x86 without VNNI."""
-    quantize_dynamic(source, target, ["MatMul"], per_channel=True, reduce_range=True)
+def whole(stock: nn.Module, rival: Rival, names: list[str]) -> Any:
+    """The stock model with a rival as its `timed_part`, which takes the inputs in `names`."""
+    if not stock.config.is_encoder_decoder:
+        return rival
 
+    def forward(*args: Any, **kwargs: Any) -> BaseModelOutput:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        return BaseModelOutput(**rival(**{name: given[name] for name in names}))
 
-def in_runtime(stock: nn.Module, path: Path, example: Batch) -> nn.Module:
-    """The stock model, with the file in the place of its `exported_part`."""
-    model, session = copy_sharing(stock), onnx.Session(path)
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(example, args, strict=False)) | kwargs
-        output = session({name: given[name] for name in example})
-        return BaseModelOutput(**output) if stock.config.is_encoder_decoder else output
-
-    exported_part(model).forward = forward
+    model = copy_sharing(stock)
+    model.get_encoder().forward = forward
     return model
 
 
-def one_pass(model: nn.Module, batch: Batch) -> Any:
-    return exported_part(model)(**batch)
+def by_length(model: Rival, size: int, /, **batch: Tensor) -> Batch:
+    """A text classifier's logits, from `size` samples of about one length at a time."""
+    order = batch["attention_mask"].sum(1).argsort()
+    parts = pieces({name: t[order] for name, t in batch.items()}, size)
+    return {"logits": torch.cat([model(**part)["logits"] for part in parts])[order.argsort()]}
+
+
+def unpadded(model: nn.Module, batch: Batch) -> Any:
+    """The model's output, sooner if it is a text classifier."""
+    classifies = type(model).__name__.endswith("ForSequenceClassification")
+    return by_length(model, 4, **batch) if classifies else model(**batch)
+
+
+def at(model: nn.Module, compute: float) -> nn.Module:
+    """A copy with a dial of its own."""
+    prices = {t: t.clone() for name, t in model.named_buffers() if name.endswith(".price")}
+    twin = copy_sharing(model, prices)
+    bidroute.set_compute(twin, compute)
+    return twin
+
+
+def spread(batches: list[Batch], count: int) -> list[Batch]:
+    """At most `count` of the batches, evenly from the smallest to the largest."""
+    ranked, count = sorted(batches, key=volume), min(max(count, 1), len(batches))
+    return [ranked[int((index + 0.5) * len(ranked) / count)] for index in range(count)]
+
+
+def volume(batch: Batch) -> int:
+    return next(iter(batch.values())).numel()
+
+
+def fastest_cuts(models: dict[str, Rival], batches: list[Batch], out: Path) -> dict[str, int]:
+    """Each model's fastest size for `by_length`, measured once for each number of threads."""
+    file = out / "rivals" / f"cuts-{torch.get_num_threads()}.json"
+    cuts = json.loads(file.read_text()) if file.exists() else {}
+    (batch,) = spread(batches, 1)
+    for name in models.keys() - cuts.keys():
+        by_length(models[name], 4, **batch)
+        calls = {n: partial(called, partial(by_length, models[name], n)) for n in (1, 2, 4, 8)}
+        times = interleaved(calls, lambda: batch, seconds=4, warm_up=0, rounds=1)
+        cuts[name] = min(times, key=times.get)
+    file.write_text(json.dumps(cuts))
+    return cuts
 
 
 def real_loss(task: Task, ours: list[Any], stock: list[Any]) -> tuple[float, float]:
@@ -78,79 +110,127 @@ def real_loss(task: Task, ours: list[Any], stock: list[Any]) -> tuple[float, flo
     return lost(ours), statistics.pstdev(parts) * len(parts) ** 0.5
 
 
-def unpadded(model: nn.Module, batch: Batch) -> Any:
-    """A text classifier's output sooner, from a few samples of about one length at a time."""
-    if not type(model).__name__.endswith("ForSequenceClassification"):
-        return model(**batch)
-    order = batch["attention_mask"].sum(1).argsort()
-    parts = [{name: t[rows] for name, t in batch.items()} for rows in order.split(4)]
-    logits = torch.cat([model(**part)["logits"] for part in regrouped(parts, None)])
-    return {"logits": logits[order.argsort()]}
+def scores(task: Task, answers: list[Any], stock: list[Any]) -> Row:
+    lost, noise = real_loss(task, answers, stock)
+    return {LOSS: lost, "±": noise, **task.score(answers, stock)}
 
 
-def remembering(model: nn.Module) -> nn.Module:
-    """A copy that runs each batch only once, for both the task's measure and the estimate."""
-    if model.config.is_encoder_decoder or model.get_output_embeddings() is not None:
-        return model  # It generates, or its logits would fill the memory.
-    twin, outputs = copy_sharing(model), {}
-
-    def forward(**batch: torch.Tensor) -> Any:
-        key = id(next(iter(batch.values())))
-        if key not in outputs:
-            outputs[key] = unpadded(model, batch)
-        return outputs[key]
-
-    twin.forward = forward
-    return twin
+def print_losses(losses: dict[str, Row]) -> None:
+    print(table([{"model": name, **row} for name, row in losses.items()]), end="\n\n", flush=True)
 
 
-def quality(task: Task, models: dict[str, nn.Module]) -> None:
-    """Print each model's quality and, unless it generates, `speed_up`'s estimate of its loss."""
-    rows = []
-    for title, batches in task.judged.items():
-        stock, judge = None, None
-        for name, model in ((name, remembering(model)) for name, model in models.items()):
-            answers = [task.answer(model, batch) for batch in batches]
-            if stock is None and not model.config.is_encoder_decoder:
-                kind = resolved(task.kind, model, task.forward(model, batches[0]))
-                judge = Judge(model, task.forward, batches, kind)
-            stock = stock or answers
-            scores = task.score(answers, stock)
-            lost, noise = real_loss(task, answers, stock)
-            rows.append({"data": title, "model": name, **scores, "loss, %": lost, "±": noise})
-            if judge is not None and name != "stock":
-                rows[-1]["estimate, %"] = 100 * judge(partial(task.forward, model)).estimate
-            print(rows[-1], flush=True)
-    print(table(rows), end="\n\n")
+def judge_rivals(task: Task, calibration: int, out: Path, judged: Path) -> None:
+    """Keep in `judged` the rivals' answers and losses, and the batches to time them on."""
+    stock, test = timed_part(task.model), task.test
+    example = pieces(spread(test, 1)[0], 4 if task.unsorted else 32)[0]
+    rivals.build(stock, spread(singles(task.training), calibration), example, out / "rivals")
+    task.model.save_pretrained(out / "stock")
+    judged.mkdir(exist_ok=True)
+    torch.save((spread(test, 32), spread(singles(test), 64), task.unsorted), judged / "batches.pt")
+    models, answers = rivals.load(stock, out / "rivals"), {}
+    with torch.inference_mode():
+        if task.unsorted:
+            cuts = fastest_cuts(models, test, out)
+            models = {name: partial(by_length, each, cuts[name]) for name, each in models.items()}
+        for name, rival in models.items():
+            if not (file := judged / f"{name}.pt").exists():
+                model, start = whole(task.model, rival, list(test[0])), time.perf_counter()
+                torch.save([task.answer(model, batch) for batch in test], file)
+                print(f"{name} answered in {time.perf_counter() - start:.0f} s", flush=True)
+            answers[name] = torch.load(file)
+    losses = {name: scores(task, each, answers[FLOAT]) for name, each in answers.items()}
+    (judged / "losses.json").write_text(json.dumps(losses))
+    print_losses(losses)
 
 
-def at(model: nn.Module, compute: float) -> nn.Module:
-    """A copy with a dial of its own."""
-    prices = {t: t.clone() for name, t in model.named_buffers() if name.endswith(".price")}
-    twin = copy_sharing(model, prices)
-    bidroute.set_compute(twin, compute)
-    return twin
+def speed_up(task: Task, folder: Path, alone: bool, options: dict[str, Any]) -> None:
+    ours, start = copy.deepcopy(task.model), time.perf_counter()
+    task.speed_up(ours, alone, **options)
+    print(f"speed_up took {time.perf_counter() - start:.0f} s", flush=True)
+    shutil.rmtree(folder, ignore_errors=True)  # with the losses that `quality` left there
+    ours.save_pretrained(folder)
 
 
-def speed(timed: dict[str, Any], models: dict[str, nn.Module], seconds: float) -> None:
-    """Print each model's speed-up over the stock one."""
-    rows = []
-    for case, (run, batches) in timed.items():
-        calls = {name: partial(run, model) for name, model in models.items()}
-        times = mean_milliseconds(calls, batches, seconds)
-        stock = times.pop("stock")
-        rows.append({"case": case, "stock, ms": stock, **{n: stock / t for n, t in times.items()}})
-    print(table(rows), end="\n\n")
+def quality(task: Task, out: Path, judged: Path) -> None:
+    """Print the loss of each saved model beside the rivals', and keep it in the model's folder."""
+    losses = json.loads((judged / "losses.json").read_text())
+    stock = torch.load(judged / f"{FLOAT}.pt")
+    for name, folder in {"ours": out / "model", "ours, alone": out / "model-alone"}.items():
+        if not folder.exists():
+            continue
+        ours = bidroute.hf.from_pretrained(folder)
+        if hasattr(bidroute, "report"):
+            print(bidroute.report(ours), end="\n\n")
+        with torch.inference_mode():
+            losses[name] = scores(task, [task.answer(ours, batch) for batch in task.test], stock)
+        (folder / f"{judged.name}.json").write_text(json.dumps(losses[name]))
+    print_losses(losses)
 
 
-def regrouped(batches: list[Batch], size: int | None) -> list[Batch]:
-    """Batches of another size, with no more padding than they need."""
-    if size and len(next(iter(batches[0].values()))) < size:
-        groups = (batches[at : at + size] for at in range(0, len(batches) - size + 1, size))
-        return [{k: torch.cat([b[k] for b in group]) for k in group[0]} for group in groups]
-    parts = [{k: t[:size] for k, t in batch.items()} for batch in batches]
-    ends = [int(p["attention_mask"].sum(1).max()) if "attention_mask" in p else None for p in parts]
-    return [{k: t[:, :end] for k, t in p.items()} for p, end in zip(parts, ends, strict=True)]
+def race(models: dict[str, Rival], batches: list[Batch], seconds: float) -> dict[str, float]:
+    """Each model's milliseconds for a mean batch: the median of its turns, after one to warm up.
+
+    A turn is a pass over the same few batches. Rivals that are far behind get only one.
+    """
+    deadline = time.perf_counter() + seconds
+
+    def turn(name: str, batches: list[Batch]) -> float:
+        time.sleep(0.03)  # for the last model's threads to stop spinning
+        start = time.perf_counter()
+        for batch in batches:
+            models[name](**batch)
+        return (time.perf_counter() - start) / len(batches)
+
+    middle = spread(batches, 1)
+    usual = turn(FLOAT, middle) * statistics.mean(map(volume, batches)) / volume(middle[0])
+    chosen = spread(batches, int(seconds / 12 / usual))
+    for name in models:
+        turn(name, chosen)
+    times = {name: [turn(name, chosen)] for name in models}
+    best = min(each[0] for name, each in times.items() if not name.startswith("ours"))
+    close = [n for n in models if n.startswith(("ours", STATIC)) or times[n][0] < 1.5 * best]
+    while len(times[close[0]]) < 2 or time.perf_counter() < deadline:
+        for name in random.sample(close, len(close)):
+            times[name].append(turn(name, chosen))
+    return {name: 1e3 * statistics.median(each) for name, each in times.items()}
+
+
+def verdict(times: dict[str, float], losses: dict[str, Row]) -> Row:
+    """How many times as fast ours is as the rivals that matter."""
+    ours = min(each for name, each in times.items() if name.startswith("ours"))
+    fair = [n for n in times if not n.startswith("ours") and losses[n][LOSS] <= MAX_LOSS]
+    best = min(fair, key=times.get)
+    row = {"fastest rival within 1%": best, "ours against it, ×": times[best] / ours}
+    return row | ({f"against {STATIC}, ×": times[STATIC] / ours} if STATIC in times else {})
+
+
+def speed(out: Path, judged: Path, seconds: float) -> None:
+    """Print the time and loss of each model, at the task's batch size and at batch 1."""
+    (architecture,) = tf.AutoConfig.from_pretrained(out / "stock").architectures
+    stock = getattr(tf, architecture).from_pretrained(out / "stock")
+    losses = json.loads((judged / "losses.json").read_text())
+    batches, alone, unsorted = torch.load(judged / "batches.pt")
+    size = max(len(next(iter(batch.values()))) for batch in batches)
+    cases, rows, verdicts = {size: batches, 1: alone}, [], []
+    loaded = rivals.load(timed_part(stock), out / "rivals")
+    for size, batches in cases.items():
+        models = {name: each for name, each in loaded.items() if name in losses}
+        special = size == 1 and (out / "model-alone").exists()
+        if (folder := out / ("model-alone" if special else "model")).exists():
+            ours, file = bidroute.hf.from_pretrained(folder), folder / f"{judged.name}.json"
+            own_loss = json.loads(file.read_text()) if file.exists() else {}
+            losses |= {"ours": own_loss, "ours, sorted": own_loss}
+        with torch.inference_mode():
+            if cut := unsorted and size > 1:
+                cuts = fastest_cuts(models, batches, out)
+                models = {n: partial(by_length, each, cuts[n]) for n, each in models.items()}
+            if folder.exists():
+                models["ours"] = timed_part(ours)
+                models |= {"ours, sorted": partial(by_length, ours, cuts[FLOAT])} if cut else {}
+            times = race(models, batches, seconds if size > 1 or len(cases) == 1 else seconds / 2)
+        rows += [{"batch": size, "model": n, "ms": ms, **losses[n]} for n, ms in times.items()]
+        verdicts += [{"batch": size, **verdict(times, losses)}] if folder.exists() else []
+    print(*map(table, filter(None, [rows, verdicts])), *rivals.caveats(), sep="\n\n")
 
 
 def main(
@@ -159,64 +239,42 @@ def main(
     data: str,
     split: Literal["train", "test"] = "test",
     samples: int = 1000,
-    budgets: tuple[float, ...] = (),
-    parts: tuple[Part, ...] = ("speed_up", "export", "quality", "speed"),
+    calibration: int = 300,
+    parts: tuple[Part, ...] = ("rivals", "speed_up", "quality", "speed"),
+    alone: bool = False,
     options: dict[str, Any] | None = None,
-    seconds: float = 20,
+    seconds: float = 16,
     seed: int = 0,
     out: Path = Path("runs/conversion"),
 ) -> None:
-    """Speed a model up, save it, load it, and measure it.
+    """Speed a model up, save it, load it, and measure it beside its rivals.
 
     Args:
         task: A function of tasks.py or text_tasks.py, which says what `data` must be.
         split: Judge on test, or to choose settings on a quarter of train that is held out.
         samples: The most to judge on.
-        budgets: Others at which to compare the estimated loss with the real one.
-        parts: What to do, with what earlier parts left in `out`. int8 times the int8 files at
-            batch 1 and 8. export_by_token writes the stock model with our quantiser, and the other
-            exports use ONNX Runtime's.
+        calibration: How many training samples OpenVINO's static int8 sees.
+        parts: What to do, with what earlier parts left in `out`. quality and speed need rivals.
+        alone: Give `speed_up` one sample at a time. That model is the one timed at batch 1.
         options: For `speed_up`, if not its defaults.
-        seconds: The least time to spend on each timing.
+        seconds: The least time to spend on timing the batches. Batch 1 gets half as much.
         seed: For the fit, and for the order of the training data, and so for what is held out.
     """
+    judged = out / f"{split}-{samples}"
+    if {"quality", "speed"} & set(parts) and "rivals" not in parts and not judged.exists():
+        raise FileNotFoundError(f"{judged} is missing. Run the part rivals with these settings.")
     torch.manual_seed(seed)
-    loaded = (TASKS | TEXT_TASKS)[task](model, data, split, samples)
-    stock, test = loaded.model, next(iter(loaded.judged.values()))
     print(hardware())
+    if set(parts) - {"speed"}:
+        loaded = (TASKS | TEXT_TASKS)[task](model, data, split, samples)
+    if "rivals" in parts:
+        judge_rivals(loaded, calibration, out, judged)
     if "speed_up" in parts:
-        ours, start = copy.deepcopy(stock), time.perf_counter()
-        loaded.speed_up(ours, **options or {})
-        print(f"speed_up took {time.perf_counter() - start:.0f} s")
-        ours.save_pretrained(out / "model")
-    models = {"stock": stock}
-    weights = out / "model" / "model.safetensors"
-    if weights.exists() and read_all(load_file(weights)):
-        models["ours"] = ours = bidroute.hf.from_pretrained(out / "model")
-        print(f"Ours has {route_of(ours)} at compute {dial_of(ours)[1]:.2f}.")
-
-    if "export" in parts:
-        path = onnx.export(exported_part(stock), test[0], out / FILES["ONNX float32"])
-        stock_int8(path, out / FILES["ONNX int8"])
-    if "export_ours" in parts:
-        path = onnx.export(exported_part(ours), test[0], out / "ours.onnx")
-        stock_int8(path, out / FILES["ours, ONNX int8"])
-    if "export_by_token" in parts:
-        onnx.export(exported_part(stock), test[0], out / FILES["ONNX int8 by token"], int8=True)
-    files = {name: out / file for name, file in FILES.items() if (out / file).exists()}
-    served = {name: in_runtime(stock, path, test[0]) for name, path in files.items()}
-
-    with torch.inference_mode():
-        if "quality" in parts:
-            others = {f"ours at {b}": at(ours, b) for b in budgets} if "ours" in models else {}
-            quality(loaded, models | others | {n: m for n, m in served.items() if "int8" in n})
-        if "speed" in parts:
-            full = {"ours at compute 1": at(ours, 1)} if "ours" in models else {}
-            speed(dict([next(iter(loaded.timed.items()))]), models | full | served, seconds)
-        if "int8" in parts:
-            rivals = {"stock": stock} | {n: m for n, m in served.items() if "int8" in n}
-            cases = {f"batch {n}": (one_pass, regrouped(test, n)) for n in (1, 8)}
-            speed(cases, rivals, seconds)
+        speed_up(loaded, out / ("model-alone" if alone else "model"), alone, options or {})
+    if "quality" in parts:
+        quality(loaded, out, judged)
+    if "speed" in parts:
+        speed(out, judged, seconds)
 
 
 if __name__ == "__main__":

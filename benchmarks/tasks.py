@@ -3,6 +3,7 @@
 import wave
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -26,15 +27,42 @@ Run = Callable[[nn.Module, Batch], Any]
 @dataclass
 class Task:
     model: nn.Module
-    fitting: list[Batch]
+    training: list[Batch]
     judged: dict[str, list[Batch]]
     answer: Run
     score: Callable[[list[Any], list[Any]], dict[str, float]]  # of ours and the stock answers
     timed: dict[str, tuple[Run, list[Batch]]]
-    speed_up: Callable[..., object]  # as a user would call it, given the model and any options
+    speed_up: Callable[..., object]  # as a user would call it: (model, at batch 1?, **options)
     shown: Any = None  # what the first sample of the first judged batch stands for
     kind: str = "auto"  # as in `speed_up`
     forward: Run = lambda model, batch: model(**batch)  # whose output `speed_up` judges
+    unsorted: bool = False  # Each batch arrives by itself, so only its own samples can be sorted.
+    completed: Callable[[Batch], Batch] = dict  # adds what else a forward pass needs
+
+    @cached_property
+    def fitting(self) -> list[Batch]:
+        return [self.completed(batch) for batch in self.training]
+
+    @property
+    def test(self) -> list[Batch]:
+        return next(iter(self.judged.values()))
+
+
+def pieces(batch: Batch, size: int) -> list[Batch]:
+    """Smaller batches, with no more padding than they need."""
+    starts = range(0, len(next(iter(batch.values()))), size)
+    parts = [{name: t[at : at + size] for name, t in batch.items()} for at in starts]
+    if "attention_mask" not in batch:
+        return parts
+    ends = [int(part["attention_mask"].sum(1).max()) for part in parts]
+    return [
+        {name: t[:, :end].contiguous() for name, t in part.items()}
+        for part, end in zip(parts, ends, strict=True)
+    ]
+
+
+def singles(batches: list[Batch]) -> list[Batch]:
+    return [sample for batch in batches for sample in pieces(batch, 1)]
 
 
 def logits(model: nn.Module, batch: Batch) -> Tensor:
@@ -81,18 +109,14 @@ def photos(name: str, data: str, split: str, samples: int) -> Task:
             "median KL": kl.median().item(),
         }
 
+    def speed_up(model: nn.Module, alone: bool, **options: Any) -> None:
+        bidroute.speed_up(model, batches(fitting, 1 if alone else 8), **options)
+
     eights = batches(judged[:samples], 8)
     timed = {"batch 8": (logits, eights), "batch 1": (logits, batches(judged[:64], 1))}
-    return Task(
-        model,
-        batches(fitting, 4),
-        {"photos": eights},
-        logits,
-        score,
-        timed,
-        lambda model, **options: bidroute.speed_up(model, batches(fitting, 8), **options),
-        eights[0]["pixel_values"][0],
-    )
+    shown = eights[0]["pixel_values"][0]
+    sets = {"photos": eights}
+    return Task(model, batches(fitting, 4), sets, logits, score, timed, speed_up, shown)
 
 
 def timm_vit(name: str) -> nn.Module:
@@ -171,20 +195,23 @@ def speech(name: str, data: str, split: str, samples: int) -> Task:
     fitting, judged = halves(clips, split)
     audio = fitting + full(fitting)
 
-    def speed_up(model: nn.Module, **options: Any) -> None:
+    def speed_up(model: nn.Module, _alone: bool, **options: Any) -> None:
         parts = {"tokenizer": processor.tokenizer, "feature_extractor": processor.feature_extractor}
         pipeline = tf.pipeline("automatic-speech-recognition", model, **parts)
         greedy = {"generate_kwargs": {"language": "en", "num_beams": 1}}
         bidroute.hf.speed_up(pipeline, audio, call_options=greedy, **options)
 
-    fitting = [b | {"decoder_input_ids": transcribe(model, b)[:, :-1]} for b in hear(audio)]
+    def completed(batch: Batch) -> Batch:
+        return batch | {"decoder_input_ids": transcribe(model, batch)[:, :-1]}
+
     sets = {"clips": hear(judged[:samples]), "30 s of speech": hear(full(judged[:samples]))}
     timed: dict[str, tuple[Run, list[Batch]]] = {}
     for title, batches in sets.items():
         timed[f"transcribing, {title}"] = transcribe, batches
         timed[f"encoder, {title}"] = lambda m, b: m.model.encoder(b["input_features"]), batches
     shown = sets["clips"][0]["input_features"][0]
-    return Task(model, fitting, sets, transcribe, score, timed, speed_up, shown)
+    parts = sets, transcribe, score, timed, speed_up, shown
+    return Task(model, hear(audio), *parts, completed=completed)
 
 
 def reranking(name: str, data: str, split: str, samples: int) -> Task:
@@ -225,11 +252,14 @@ def reranking(name: str, data: str, split: str, samples: int) -> Task:
     timed = {"batch 32": (logits, test), "batch 1": (logits, alone)}
     shown = tokenizer.convert_ids_to_tokens(test[0]["input_ids"][0])
 
-    def speed_up(model: nn.Module, **options: Any) -> None:
-        bidroute.speed_up(model, batches(fitting, 100, 32), **options)
+    def speed_up(model: nn.Module, alone: bool, **options: Any) -> None:
+        given = batches(fitting, 100, 32)
+        bidroute.speed_up(model, singles(given) if alone else given, **options)
 
     small = batches(fitting, len(fitting), 4)
-    return Task(model, small, {"questions": test}, logits, score, timed, speed_up, shown)
+    return Task(
+        model, small, {"questions": test}, logits, score, timed, speed_up, shown, unsorted=True
+    )
 
 
 TASKS = {"photos": photos, "speech": speech, "reranking": reranking}

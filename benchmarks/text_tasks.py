@@ -29,6 +29,13 @@ def batched(tokenizer: Any, samples: list[Any], size: int) -> list[Batch]:
     return [dict(tokenizer(samples[at : at + size], **options)) for at in starts]
 
 
+def longest_first(tokenizer: Any, rows: list[Any], split: str, *columns: str) -> list[Any]:
+    """Rows in the order that needs least padding. A pool stays mixed, to draw batches from."""
+    if split == "pool":
+        return rows
+    return sorted(rows, key=lambda row: -len(tokenizer(*(row[c] for c in columns)).input_ids))
+
+
 def f1(answers: list[str], rows: list[Any]) -> dict[str, float]:
     """SQuAD's: the overlap of words with the nearest true answer, without articles."""
 
@@ -55,14 +62,16 @@ def sentiment(name: str, data: str, split: str, samples: int) -> Task:
 
     whole = [row["sentence"] for row in sentences(fitting)]
     judged = judged if split == "test" else sentences(judged)
-    labels = torch.tensor([row["label"] for row in judged[:samples]])
-    test = batched(tokenizer, [row["sentence"] for row in judged[:samples]], 32)
+    judged = longest_first(tokenizer, judged[:samples], split, "sentence")
+    labels = torch.tensor([row["label"] for row in judged])
+    test = batched(tokenizer, [row["sentence"] for row in judged], 32)
 
     def score(ours: list[Tensor], _: object) -> dict[str, float]:
         return {"accuracy": 100 * (torch.cat(ours).argmax(-1) == labels).float().mean().item()}
 
-    def speed_up(model: nn.Module, **options: Any) -> None:
-        pipeline = tf.pipeline("text-classification", model, tokenizer=tokenizer, batch_size=32)
+    def speed_up(model: nn.Module, alone: bool, **options: Any) -> None:
+        size = 1 if alone else 32
+        pipeline = tf.pipeline("text-classification", model, tokenizer=tokenizer, batch_size=size)
         bidroute.hf.speed_up(pipeline, whole[:3000], **options)
 
     small, timed = batched(tokenizer, whole[:3000], 12), {"batch 32": (logits, test)}
@@ -78,8 +87,7 @@ def retrieval(name: str, data: str, split: str, samples: int) -> Task:
     def texts(rows: list[Any]) -> list[str]:
         return list(dict.fromkeys(row[key] for key in ("context", "question") for row in rows))
 
-    # By length, as `encode` batches them.
-    order = sorted(texts(judged[:samples]), key=len, reverse=True)
+    order = sorted(texts(judged[:samples]), key=lambda text: -len(encoder.tokenizer.tokenize(text)))
     encoder.tokenizer.model_max_length = encoder.max_seq_length
     test, paragraphs = batched(encoder.tokenizer, order, 32), {row["context"] for row in judged}
     asked, right = (
@@ -97,9 +105,9 @@ def retrieval(name: str, data: str, split: str, samples: int) -> Task:
         ranks = (cosines[:, [text in paragraphs for text in order]] >= own).sum(1)
         return {"mean reciprocal rank": (1 / ranks).mean().item()}
 
-    def speed_up(model: nn.Module, **options: Any) -> None:
-        encoder[0].model = model
-        bidroute.hf.speed_up(encoder, texts(fitting), **options)
+    def speed_up(model: nn.Module, alone: bool, **options: Any) -> None:
+        encoder[0].model, call = model, {"batch_size": 1 if alone else 32}
+        bidroute.hf.speed_up(encoder, texts(fitting), call_options=call, **options)
 
     parts = {"texts": test}, embed, score, {"batch 32": (embed, test)}, speed_up
     small = batched(encoder.tokenizer, texts(fitting)[::2] + texts(fitting)[1::2], 4)
@@ -110,7 +118,8 @@ def answering(name: str, data: str, split: str, samples: int) -> Task:
     """`data` has SQuAD's columns. The model marks the answer in its paragraph."""
     model = tf.AutoModelForQuestionAnswering.from_pretrained(name)
     tokenizer, (fitting, judged) = tf.AutoTokenizer.from_pretrained(name), load(data, split)
-    pairs = [[(r["question"], r["context"]) for r in rows] for rows in (fitting, judged[:samples])]
+    judged = longest_first(tokenizer, judged[:samples], split, "question", "context")
+    pairs = [[(r["question"], r["context"]) for r in rows] for rows in (fitting, judged)]
     test = batched(tokenizer, pairs[1], 8)
 
     def answer(model: nn.Module, batch: Batch) -> list[str]:
@@ -125,8 +134,8 @@ def answering(name: str, data: str, split: str, samples: int) -> Task:
     def score(ours: list[list[str]], _: object) -> dict[str, float]:
         return f1([each for batch in ours for each in batch], judged[:samples])
 
-    def speed_up(model: nn.Module, **options: Any) -> None:
-        call = {"batch_size": 8}
+    def speed_up(model: nn.Module, alone: bool, **options: Any) -> None:
+        call = {"batch_size": 1 if alone else 8}
         bidroute.hf.speed_up(model, pairs[0], processor=tokenizer, call_options=call, **options)
 
     small, timed = batched(tokenizer, pairs[0], 2), {"batch 8": (answer, test)}
@@ -149,8 +158,8 @@ def writing(name: str, data: str, split: str, samples: int) -> Task:
     def score(ours: list[list[str]], _: object) -> dict[str, float]:
         return f1([each for batch in ours for each in batch], judged[:samples])
 
-    def speed_up(model: nn.Module, **options: Any) -> None:
-        call = {"batch_size": 8, **length}
+    def speed_up(model: nn.Module, alone: bool, **options: Any) -> None:
+        call = {"batch_size": 1 if alone else 8, **length}
         bidroute.hf.speed_up(model, prompts[0], processor=tokenizer, call_options=call, **options)
 
     return Task(model, [], {"questions": test}, write, score, {"batch 8": (write, test)}, speed_up)
@@ -176,7 +185,7 @@ def language(name: str, data: str, split: str, samples: int) -> Task:
         perplexity = torch.stack(ours).mean().exp().item()
         return {"1 ÷ perplexity": 1 / perplexity, "perplexity": perplexity}
 
-    def speed_up(model: nn.Module, **options: Any) -> None:
+    def speed_up(model: nn.Module, _alone: bool, **options: Any) -> None:
         bidroute.speed_up(model, windows(fitting, 300), **options)
 
     timed = {"256 tokens": (logits, test)}

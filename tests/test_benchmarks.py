@@ -79,12 +79,13 @@ def test_upcycling_compares_three_families_at_equal_flops(text, tmp_path, monkey
 
 
 @pytest.mark.onnx
-@pytest.mark.usefixtures("clock")
-def test_conversion_puts_speed_up_beside_onnx_runtime(tmp_path, capsys, monkeypatch):
+def test_conversion_puts_speed_up_beside_its_rivals(tmp_path, capsys, monkeypatch, request):
     import conversion
     import estimates
+    import rivals
     import unusual
 
+    monkeypatch.setattr(rivals, "interleaved", lambda calls, *_, **__: dict.fromkeys(calls, 1))
     monkeypatch.setattr(
         bidroute.hf, "speed_up", partial(bidroute.hf.speed_up, max_loss=0.3, routes=["tokens"])
     )
@@ -95,10 +96,15 @@ def test_conversion_puts_speed_up_beside_onnx_runtime(tmp_path, capsys, monkeypa
     for split in "train", "validation":
         datasets.Dataset.from_dict(rows).to_parquet(tmp_path / "rows" / f"{split}.parquet")
     model = saved(tf.BertForSequenceClassification(tf.BertConfig(**TEXT)), tmp_path)
-    conversion.main("sentiment", model, str(tmp_path / "rows"), seconds=0, out=tmp_path)
+    run = partial(conversion.main, "sentiment", model, str(tmp_path / "rows"), out=tmp_path)
+    run(parts=("rivals",), calibration=4)
+    request.getfixturevalue("clock")  # Not before: the exporter would trace its hook.
+    run(parts=("speed_up", "quality", "speed"), seconds=0)
     printed = capsys.readouterr().out
-    assert column(printed, "model") == ["stock", "ours", "ONNX int8"]
-    assert float(column(printed, "ONNX float32")[0]) > 0
+    assert {"torch float32", "ONNX Runtime int8"} <= set(column(printed, "model"))
+    assert column(printed, "batch")[0] == "32"
+    assert all(float(ratio) > 0 for ratio in column(printed, "ours against it, ×"))
+    assert len(column(printed, "fastest rival within 1%")) == 2
     estimates.main("sentiment", model, str(tmp_path / "rows"), [1, 0.5], 1, steps=2, out=tmp_path)
     full, half = map(float, column(capsys.readouterr().out, "estimate 0, %")[:2])
     assert half > 1e-3 > full
@@ -108,6 +114,25 @@ def test_conversion_puts_speed_up_beside_onnx_runtime(tmp_path, capsys, monkeypa
     unusual.main(model, str(tmp_path / "rows"), str(tmp_path / "prose"), samples=8, out=tmp_path)
     *_, long, unguarded = map(float, column(capsys.readouterr().out, "compute"))
     assert long > unguarded
+
+
+@pytest.mark.onnx
+def test_ours_is_compared_with_the_fastest_rival_that_loses_little():
+    from conversion import LOSS, verdict
+
+    times = {"exact": 8, "close": 6, "OpenVINO static int8": 3, "ours": 4, "ours, sorted": 2}
+    losses = {"exact": {LOSS: 0}, "close": {LOSS: 0.9}, "OpenVINO static int8": {LOSS: 1.1}}
+    assert list(verdict(times, losses).values()) == ["close", 3, 1.5]
+
+
+@pytest.mark.onnx
+def test_a_batch_cut_by_length_keeps_its_logits_in_order():
+    from conversion import by_length
+
+    model = tf.BertForSequenceClassification(tf.BertConfig(**TEXT)).eval()
+    mask = (torch.arange(7) < torch.tensor([5, 2, 7, 3, 6])[:, None]).long()
+    batch = {"input_ids": torch.randint(1, 11, (5, 7)), "attention_mask": mask}
+    assert_close(by_length(model, 2, **batch)["logits"], model(**batch).logits)
 
 
 def test_tokens_are_measured_beside_tome_at_equal_flops(images, tmp_path, capsys):
