@@ -11,17 +11,21 @@ from torch import nn
 def clock(monkeypatch):
     """It advances by `rate` seconds for a multiply-add, and by `overhead` for a call of experts."""
     from bidroute import FeedForwardExperts
+    from bidroute.runtimes import served
+    from bidroute.search.trial import checked_runtimes
 
-    clock = SimpleNamespace(time=0.0, rate=1e-6, overhead=lambda experts: 0)
+    clock = SimpleNamespace(time=0.0, rate=1e-6, overhead=lambda experts: 0, shares={})
 
     def advance(module, args, output):
         if torch.compiler.is_compiling():
             return
+        runtime = next((each.name for _, each in served._SERVING.values[-1:] if each), "torch")
+        rate = clock.rate * clock.shares.get(runtime, 1)
         if isinstance(module, nn.Linear):
-            clock.time += clock.rate * output.numel() * args[0].size(-1)
+            clock.time += rate * output.numel() * args[0].size(-1)
         elif isinstance(module, FeedForwardExperts):
             each = module.measure(args[0].new_empty(1, module.dim))[0] / 2
-            clock.time += clock.rate * int(args[1].sum()) * each + clock.overhead(module)
+            clock.time += rate * int(args[1].sum()) * each + clock.overhead(module)
 
     advance.__module__ = "bidroute.clock"  # Or it would count as a look inside the model.
 
@@ -31,5 +35,10 @@ def clock(monkeypatch):
 
     monkeypatch.setattr("bidroute._utils.clock.time", SimpleNamespace(perf_counter=read))
     monkeypatch.setattr("bidroute.search.plan._STEPS", 20)
+    # Only a test that names its runtimes gets others, which take their `shares` of the time.
+    monkeypatch.setattr(
+        "bidroute.search.speedup.checked_runtimes",
+        lambda names, trial: checked_runtimes("torch" if names == "auto" else names, trial),
+    )
     with nn.modules.module.register_module_forward_hook(advance):
         yield clock

@@ -325,3 +325,32 @@ def test_hooks_on_all_modules_and_on_gradients_show_too():
         assert list(_torch.hooks_of(None, before=False).values()) == [print]
     with (module := nn.Identity()).register_full_backward_hook(print):
         assert _torch.backward_hooks_of(module) == [print]
+
+
+@pytest.mark.parametrize("owner", ["torch", "numpy", "a file"])
+def test_every_write_to_a_storage_shows_and_a_read_does_not(owner, tmp_path):
+    weight = torch.ones(8)
+    if owner == "a file":
+        torch.save(weight, tmp_path / "weight.pt")
+        weight = torch.load(tmp_path / "weight.pt", mmap=True)
+    array = weight.numpy() if owner == "numpy" else weight.clone().numpy()
+    view = weight[2:]
+    for write in (lambda: weight.data.add_(1), view[:1].neg_, weight.numpy):
+        _torch.await_writes(weight)
+        assert (weight @ weight).item() > 0
+        assert _torch.is_unwritten(weight)
+        write()
+        assert not _torch.is_unwritten(weight)
+    assert weight.tolist() == [2, 2, -2, 2, 2, 2, 2, 2]
+    assert array.tolist() == (weight.tolist() if owner == "numpy" else [1] * 8)
+
+
+def test_the_table_of_buffers_is_the_modules_own():
+    norm = nn.BatchNorm1d(2)
+    table, norm.running_mean = _torch.buffers_of(norm), torch.ones(2)
+    assert table["running_mean"] is norm.running_mean
+
+
+def test_a_flat_tree_becomes_the_same_output_again():
+    leaves, spec = _torch.tree_flatten(BaseModelOutput(last_hidden_state=torch.ones(1)))
+    assert spec.unflatten(leaves).last_hidden_state == 1

@@ -18,10 +18,10 @@ from bidroute.routes.mlp.bids import fit_bids
 from bidroute.routes.mlp.copies import upcycle
 from bidroute.routes.saved import restore, stock_model
 from bidroute.routes.tokens.fixed import fixed_counts
-from bidroute.runtimes.int8 import quantize_experts
+from bidroute.runtimes import quantize_experts, set_runtime
 from bidroute.search.comparison import compare
 from bidroute.search.report import Comparison
-from bidroute.search.speedup import speed_up
+from bidroute.search.speedup import report, speed_up
 
 __all__ = [
     "BiddingRouter",
@@ -45,8 +45,10 @@ __all__ = [
     "fixed_counts",
     "quantize_experts",
     "replay",
+    "report",
     "restore",
     "set_compute",
+    "set_runtime",
     "speed_up",
     "stack_experts",
     "stock_model",

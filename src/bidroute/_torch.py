@@ -21,6 +21,7 @@ from torch.utils import _python_dispatch
 # Nested containers. Only torch's own registry knows those that other libraries have entered in it,
 # such as the outputs of transformers.
 from torch.utils._pytree import keystr as keystr
+from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_leaves_with_path as tree_leaves_with_path
 from torch.utils._pytree import tree_map as tree_map
@@ -92,6 +93,11 @@ def parameters_of(module: nn.Module) -> Mapping[str, Tensor | None]:
     return module._parameters
 
 
+def buffers_of(module: nn.Module) -> Mapping[str, Tensor | None]:
+    """A module's own table of buffers. `named_buffers` is too slow for every forward pass."""
+    return module._buffers
+
+
 def hooks_of(module: nn.Module | None, *, before: bool) -> Mapping[int, Callable[..., Any]]:
     """The hooks that run `before` its `forward`, or else after it. No public call lists them.
 
@@ -123,6 +129,28 @@ def running_ddp() -> nn.parallel.DistributedDataParallel | None:
 def version_of(tensor: Tensor) -> int:
     """How often `tensor` has been written in place. The public API can only add to that count."""
     return tensor._version
+
+
+# Writes. `version_of` misses those through `.data`, which adapters and moving averages make. torch
+# sees them all in a storage that it would copy on write, and copies nothing if no other shares it.
+
+
+def await_writes(tensor: Tensor) -> None:
+    """Make `is_unwritten` true until anything may have written to the storage of `tensor`."""
+    try:
+        tensor.detach()._lazy_clone()
+    except RuntimeError as error:
+        if "storage != nullptr" not in str(error):
+            raise
+        # The memory is another's, such as a file's. The storage takes a copy, so its views follow,
+        # and keeps the original, at which a NumPy array may still point.
+        storage: Any = tensor.untyped_storage()
+        storage.bidroute_original = storage.clone()
+        storage._swap_data_ptr_(storage.bidroute_original)
+        tensor.detach()._lazy_clone()
+
+
+is_unwritten: Callable[[Tensor], bool] = torch._C._is_cow_tensor
 
 
 # Modes, transforms and tracers. torch has no public way to ask for one, or to step out of it.

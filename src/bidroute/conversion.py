@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from bidroute._utils import checks
 from bidroute._utils.batches import Batches, Forward, call
+from bidroute._utils.passes import own_precision
 from bidroute._utils.probes import check_trainable, copy_sharing
 from bidroute._utils.progress import say
 from bidroute.pricing.calibration import CALIBRATION_BATCHES, find_dial, find_price, floor_of
@@ -93,7 +94,7 @@ def convert(
     options = steps, mask, layers, num_experts, tune_steps, tune_lr
     task = Task(model, data, forward, loss, target, *options)
 
-    with ExitStack() as undo:
+    with ExitStack() as undo, own_precision():
         task = task._replace(teacher=_teacher(model, undo) if tune_steps else None)
         review = reviewer(task, held)
         sample = _fit_routes(task, routes, undo)

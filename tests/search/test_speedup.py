@@ -223,8 +223,9 @@ def test_the_loss_in_an_int8_runtime_includes_that_of_int8():
     model = convert(mlp(), batches, target_compute=0.5, steps=2, num_experts=2)
     options = {"runtime": "onnx-int8", "kind": "scores", "answer": lambda m, x: m(x)[:, :4].numpy()}
     stock, full = compare(model, batches, [1], **options).rows
-    assert stock.loss > 1e-6
-    assert full.loss == pytest.approx(stock.loss, rel=0.5)
+    assert 0.01 > full.loss > 1e-6 > stock.loss
+    assert full.runtime == "onnx-int8"
+    assert not [name for name in model.state_dict() if "runtime" in name]
 
 
 def test_a_budget_of_nothing_can_be_the_choice():

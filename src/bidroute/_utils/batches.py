@@ -16,6 +16,7 @@ from bidroute._utils.rejections import call_theirs
 from bidroute._utils.wrappers import arguments_of
 
 type Forward = Callable[[nn.Module, Any], Any]
+type Run = Callable[[Any], Any]  # from a batch to an output
 
 # A stream of unknown length may never end, so reading stops here.
 _MAX_STREAM = 4096

@@ -1,6 +1,7 @@
 """What kind of forward pass is under way: an ordinary one, a rerun in backward, or an export."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import NoneType
 from typing import Any
 
@@ -18,8 +19,10 @@ from bidroute._torch import (
     tree_leaves,
     tree_map_only,
 )
+from bidroute._utils.threads import PerTask
 
 CHECK = "bidroute check"  # marks the node of an ONNX graph that fails for `checked`
+_OWN_PRECISION: PerTask[None, bool] = PerTask("bidroute.own_precision")
 _TRACKER = ModuleTracker()  # It is never entered, so it hooks nothing.
 
 
@@ -32,6 +35,16 @@ def unobserved(*tensors: Tensor | None) -> bool:
     """Whether these are plain tensors whose operators no mode, tracer or transform would see."""
     plain = {Tensor, nn.Parameter, NoneType}.issuperset(map(type, tensors))
     return plain and not (in_dispatch_mode() or torch.jit.is_tracing() or transformed())  # type: ignore[attr-defined]
+
+
+def own_precision() -> AbstractContextManager[None]:
+    """Let no runtime serve the passes of this thread or task."""
+    return _OWN_PRECISION.holding({None: True})
+
+
+def in_own_precision() -> bool:
+    """Whether `own_precision` is in force."""
+    return bool(_OWN_PRECISION.get(None))
 
 
 def refuse_recording() -> None:

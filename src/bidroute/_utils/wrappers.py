@@ -32,18 +32,28 @@ def wrappers_of(module: nn.Module) -> list[Any]:
     return found
 
 
+def is_patched(module: nn.Module) -> bool:
+    """Whether someone else has given `module` a `forward` of its own."""
+    forward = vars(module).get("forward")
+    while isinstance(forward, partial) and forward.func is _through:
+        forward = forward.args[1]
+    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+
+
 def unwrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
     """Undo `wrap_forward`. Under another's wrapper, such as accelerate's, ours has to stay."""
-    wrappers = wrappers_of(module)
-    if around not in wrappers:
-        return
-    for _ in wrappers:
+    if around in (wrappers := wrappers_of(module)):
+        rewrap_forward(module, [other for other in wrappers if other != around])
+
+
+def rewrap_forward(module: nn.Module, wrappers: list[Any]) -> None:
+    """Put these `around`s, the outermost first, in the place of `wrappers_of(module)`."""
+    for _ in wrappers_of(module):
         inner = vars(module).pop("forward").args[1]
         if inner != module.forward:
             module.forward = inner
-    for other in reversed(wrappers):
-        if other != around:
-            wrap_forward(module, other, ExitStack())
+    for around in reversed(wrappers):
+        wrap_forward(module, around, ExitStack())
 
 
 def replace(model: nn.Module, name: str, module: nn.Module, undo: ExitStack) -> None:

@@ -84,7 +84,7 @@ class FeedForwardExperts(Experts):
         if int8_of(self) is not None:
             raise RuntimeError("int8 experts cannot be initialised again. Build new experts.")
         for parameter, fan_in in zip(
-            self._stacks()[:4], [self.dim, self.hidden_dim] * 2, strict=True
+            self.stacks()[:4], [self.dim, self.hidden_dim] * 2, strict=True
         ):
             if parameter is not None:
                 nn.init.uniform_(parameter, -(fan_in**-0.5), fan_in**-0.5)
@@ -92,7 +92,7 @@ class FeedForwardExperts(Experts):
     def measure(self, example: Tensor) -> list[float]:
         """Return each expert's FLOPs for one item of the batch `example`."""
         self._check(example)
-        return [float(self._stacks().flops * example.shape[1:-1].numel())] * self.num_experts
+        return [float(self.stacks().flops * example.shape[1:-1].numel())] * self.num_experts
 
     def forward(
         self, x: Tensor, won: Tensor, weights: Tensor, max_winners: int | None = None
@@ -102,7 +102,7 @@ class FeedForwardExperts(Experts):
         `max_winners` promises that no item won more, which spares the Triton kernels a host sync.
         """
         self._check(x)
-        parameters = self._stacks()
+        parameters = self.stacks()
         if parameters.up_scale is not None:
             if not x.is_floating_point():
                 raise TypeError(f"int8 experts expected floating-point input, got {x.dtype}")
@@ -123,7 +123,8 @@ class FeedForwardExperts(Experts):
     def _run(self, job: kernels.Job) -> Tensor:
         return kernels.feed_forward(job, self.kernel)
 
-    def _stacks(self) -> kernels.Parameters:
+    def stacks(self) -> kernels.Parameters:
+        """The weights, as a kernel takes them."""
         if (int8 := int8_of(self)) is not None:
             return int8.with_biases(self.up_bias, self.down_bias)
         return kernels.Parameters(self.up, self.down, self.up_bias, self.down_bias)

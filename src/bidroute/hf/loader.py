@@ -21,7 +21,7 @@ from bidroute.hf.places import relocated, sample, transformers_model
 from bidroute.pricing.fingerprint import outgrown, stamp
 from bidroute.routes import saved
 from bidroute.routes.registry import saved_kind
-from bidroute.routes.route import AddedLayer
+from bidroute.routes.route import Addition
 
 
 def from_pretrained(
@@ -68,7 +68,7 @@ def restore[T](loaded: T, name_or_path: str | Path, **options: Any) -> T:
     state = migration.current(checkpoint.tensors(model)[0])
     kinds = [saved_kind(record) for record in records.read_all(state).values()]
     stock = not any(isinstance(module, Recorded) for module in model.modules())
-    if stock and kinds and all(issubclass(kind, AddedLayer) for kind in kinds):
+    if stock and kinds and all(issubclass(kind, Addition) for kind in kinds):
         _add_routing(model, checkpoint, state)
     else:
         _load_whole(model, checkpoint)
@@ -116,7 +116,9 @@ def _add_routing(model: nn.Module, checkpoint: Checkpoint, state: dict[str, Tens
         saved.load_part(model, saved.rebuild(model, routing, undo))
         undo.pop_all()
     # Another head or tower has other parameters than those that the dial's fingerprint is of.
-    if records.read_all(routing).keys() != found.keys() or outgrown(model):
+    if saved.auctions(model) and (
+        records.read_all(routing).keys() != found.keys() or outgrown(model)
+    ):
         held = checkpoint.dial_held
         if held is None and _class_of(checkpoint) is not None:
             options: dict[str, Any] = checkpoint.hub | {"variant": checkpoint.variant}

@@ -3,7 +3,7 @@
 import inspect
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import batched
 from typing import Any
@@ -11,19 +11,20 @@ from typing import Any
 from bidroute._utils import checks
 from bidroute._utils.batches import Batches, Forward
 from bidroute._utils.clock import devices_of, now
+from bidroute._utils.passes import own_precision
 from bidroute._utils.probes import evaluating
 from bidroute._utils.progress import say
 from bidroute.hf.frontends import Frontend, frontend
 from bidroute.hf.generation import Generation
 from bidroute.hf.recorder import CALL, Batch, arguments_in, recording, written_logits
 from bidroute.pricing.dial import budget, dial_of
-from bidroute.runtimes.runtime import Calls
+from bidroute.routes.saved import auctions
+from bidroute.runtimes.served import served_in
 from bidroute.search import comparison, speedup
-from bidroute.search.bench import Trial
-from bidroute.search.comparison import checked_trial
 from bidroute.search.plan import OutOfTime
 from bidroute.search.report import Comparison
 from bidroute.search.speedup import TIME_LIMIT, check_request
+from bidroute.search.trial import CALLS, Trial, checked_runtimes, checked_trial
 
 _MOST_SAMPLES = 6000
 _RECORDING_TIME = 0.1  # of the time limit
@@ -89,7 +90,8 @@ def compare(
     front = frontend(x, processor, call_options or {}, other_labels)
     _checked(comparison.compare, options)
     # What is written at the highest budget is the stock model's text.
-    with budget(front.model, dial_of(front.model)[2]):
+    routed = auctions(front.model) or not served_in(front.model)
+    with own_precision(), budget(front.model, dial_of(front.model)[2]) if routed else nullcontext():
         batches = _record(front, samples, _RECORDING_TIME * TIME_LIMIT)
     return comparison.compare(front.model, batches, budgets, **_how(front, batches, options))
 
@@ -98,7 +100,8 @@ def _checked(function: Callable[..., Any], options: dict[str, Any]) -> dict[str,
     """`options` with their defaults. Recording can take minutes, so a typo must show before it."""
     bound = inspect.signature(function).bind_partial(**options)
     bound.apply_defaults()
-    checked_trial(**{name: bound.arguments[name] for name in Trial._fields})
+    trial = checked_trial(**{name: bound.arguments[name] for name in Trial._fields})
+    checked_runtimes(bound.arguments["runtime"] or "auto", trial)
     return bound.arguments
 
 
@@ -175,7 +178,7 @@ def _how(front: Frontend, batches: list[Batch], options: dict[str, Any]) -> dict
         how["answer"] = lambda model, batch: answer(model, batch[CALL].samples)
     if options.get("forward"):  # It picks what is judged.
         how["answer"] = None
-    own = {name: _on_arguments(options[name]) for name in Calls._fields if options.get(name)}
+    own = {name: _on_arguments(options[name]) for name in CALLS if options.get(name)}
     return how | options | own
 
 

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from bidroute._utils.batches import Forward, call
+from bidroute._utils.passes import own_precision
 from bidroute._utils.probes import evaluating, uncompiled, without_fast_path
+from bidroute._utils.rejections import InputError, call_theirs
 from bidroute.core.promise import Promise
 from bidroute.onnx.assumptions import assumed_sizes
 from bidroute.onnx.files import write
@@ -99,7 +101,13 @@ def export(
         raise ValueError(f"The budget's input is named {BUDGET!r}. Give the batch's another key.")
 
     graph = Graph(model, batch, forward or call, list(inputs))
-    with evaluating(graph.modules()), torch.no_grad(), uncompiled(), without_fast_path():
+    with (
+        evaluating(graph.modules()),
+        torch.no_grad(),
+        uncompiled(),
+        without_fast_path(),
+        own_precision(),
+    ):
         if budget_input:
             inputs[BUDGET] = _scalar(dial_of(model)[1])
         output = graph.run(*(t.clone() for t in inputs.values()))
@@ -164,7 +172,7 @@ def _check_float(graph: Graph, verifier: Verifier, example: list[Tensor]) -> Non
         low, _, high = dial_of(graph.model)
         trials += [[*example[:-1], _scalar(compute)] for compute in (high, (low + high) / 2)]
     if error := max(map(verifier.excess, trials)):
-        raise ValueError(
+        raise InputError(
             f"On this batch the file differs from PyTorch by {error:.1%}, so it was not kept. A "
             "graph has no place for Python's own state, and ONNX computes a few operators "
             "otherwise. Export parts of the model, with forward=, to find the cause."
@@ -190,7 +198,8 @@ def _trace(graph: Graph, example: list[Tensor], inputs: list[str], outputs: list
     )
     try:
         with quiet(), hurried():
-            return torch.onnx.export(
+            return call_theirs(
+                torch.onnx.export,
                 graph,
                 tuple(t.clone() for t in example),
                 input_names=inputs,

@@ -15,6 +15,15 @@ from bidroute._utils.rejections import InputError, call_theirs
 from bidroute.onnx.signature import BUDGET, METADATA, Signature, constants, filled, leaves
 
 
+def session_options() -> Any:
+    """As many threads as torch has, which rest between calls."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # It would print each error as well as raise it.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
 class Session:
     """A file that `export` wrote, in ONNX Runtime on the CPU. Call it as `session(batch)`.
 
@@ -28,11 +37,9 @@ class Session:
         self.path = Path(path)
         if not self.path.is_file():
             raise FileNotFoundError(f"There is no file {path}. bidroute.onnx.export writes one.")
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.log_severity_level = 4  # It would print each error as well as raise it.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        self.runtime = onnxruntime.InferenceSession(self.path, options, ["CPUExecutionProvider"])
+        self.runtime = call_theirs(
+            onnxruntime.InferenceSession, self.path, session_options(), ["CPUExecutionProvider"]
+        )
         metadata = self.runtime.get_modelmeta().custom_metadata_map
         if METADATA not in metadata:
             raise ValueError(

@@ -50,6 +50,11 @@ def name_of(routes: Iterable[Route]) -> str:
     return next((name for name, own in _SETS.items() if {*own} == {*names}), "+".join(names))
 
 
+def names_in(name: str) -> tuple[str, ...]:
+    """The routes that `name_of` has called `name`."""
+    return _SETS.get(name) or tuple(name.split("+"))
+
+
 def route_of(model: nn.Module) -> str:
     """What bids in `model`. Layers that were built by hand count as experts."""
     found = (

@@ -14,6 +14,7 @@ from torch import nn
 
 from bidroute._utils.probes import device_of
 from bidroute._utils.wrappers import assign, unwrap_forward, wrap_forward
+from bidroute.checkpoint.recorded import Recorded
 from bidroute.checkpoint.records import NOTES, Records
 from bidroute.core.layer import RoutedLayer
 from bidroute.pricing.calibration import CALIBRATION_BATCHES
@@ -34,13 +35,13 @@ class NothingToConvert(ValueError):
         return "\n".join([first[0].lower() + first[1:].split(":")[0], *listed[:3]])
 
 
-class AddedLayer(RoutedLayer):
-    """A routed layer that becomes a new child of a stock module, its host.
+class Addition(Recorded):
+    """A module that becomes a new child of a stock module, its host.
 
     The stock modules and weights stay where they are, so the `state_dict` only gains entries. By
-    default the layer's `forward(stock, *args, **kwargs)` takes the place of the host's, which it
-    gets as `stock`. Its `record` must hold the arguments of its class. An entry `needs` there lists
-    other modules that it uses, by names relative to the host.
+    default its `forward(stock, *args, **kwargs)` takes the place of the host's, which it gets as
+    `stock`. Its `record` must hold the arguments of its class. An entry `needs` there lists other
+    modules that it uses, by names relative to the host.
     """
 
     @classmethod
@@ -60,10 +61,6 @@ class AddedLayer(RoutedLayer):
     def restore_stock(self) -> None:
         """In a copy of the model that shares its weights, undo whatever was done to those."""
 
-    def on_copy(self, original: Self) -> None:
-        """PEFT has copied the host to train it, and will call the copy in the original's place."""
-        self.context.bound_mask = original.context.bound_mask
-
     def after_restore(self, model: nn.Module, name: str) -> None:
         """Called once `restore` or a loader has given the whole model its state."""
 
@@ -71,6 +68,14 @@ class AddedLayer(RoutedLayer):
     def install(cls, model: nn.Module, name: str, found: Records, undo: ExitStack) -> None:
         with torch.random.fork_rng([]):
             add_layer(model, name, cls.from_saved(model, name, found[name]), undo)
+
+
+class AddedLayer(Addition, RoutedLayer):
+    """A routed layer that is an `Addition`."""
+
+    def on_copy(self, original: Self) -> None:
+        """PEFT has copied the host to train it, and will call the copy in the original's place."""
+        self.context.bound_mask = original.context.bound_mask
 
 
 class Part(NamedTuple):
@@ -129,6 +134,13 @@ class Route(ABC):
         """What `speed_up` fits for, given the `kind` of output and the `items` of a sample."""
         return 0.5
 
+    def thin(self, task: Task, layers: Layers, flops_a_second: float, exported: bool) -> None:
+        """Give up the auctions of the fitted `layers` that take longer than the work they save.
+
+        `speed_up` calls it for each runtime, with its pace and whether it runs an exported graph.
+        """
+        return
+
     def parts(self, layers: Layers) -> dict[str, Part]:
         """What `speed_up` times, by the names that it reports. By default, each layer's host."""
         hosts = {name.rpartition(".")[0]: name for name in layers}
@@ -140,7 +152,7 @@ def host_of(model: nn.Module, name: str) -> nn.Module:
     return model.get_submodule(name.rpartition(".")[0])
 
 
-def add_layer(model: nn.Module, name: str, layer: AddedLayer, undo: ExitStack) -> None:
+def add_layer(model: nn.Module, name: str, layer: Addition, undo: ExitStack) -> None:
     """Put `layer` at `name`, until `undo` is closed."""
     host, child = host_of(model, name), name.rpartition(".")[2]
     host.add_module(child, layer.train(host.training))

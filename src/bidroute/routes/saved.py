@@ -16,7 +16,7 @@ from bidroute.core.masks import bind, unbind_mask
 from bidroute.pricing.fingerprint import outgrown, stamp
 from bidroute.routers import Auction
 from bidroute.routes.registry import saved_kind
-from bidroute.routes.route import AddedLayer, fuse, host_of, unfuse
+from bidroute.routes.route import Addition, fuse, host_of, unfuse
 
 
 def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
@@ -53,7 +53,7 @@ def load_part(model: nn.Module, state: State) -> None:
     """Load these entries, which hold all of the routing, and keep the model's other weights."""
     model.load_state_dict(state, strict=False)
     for name, layer in list(model.named_modules()):
-        if isinstance(layer, AddedLayer):
+        if isinstance(layer, Addition):
             layer.after_restore(model, name)
 
 
@@ -90,7 +90,7 @@ def rebuild(model: nn.Module, state_dict: State, undo: ExitStack) -> dict[str, T
     for name, record in sorted(found.items(), key=_outer_first):
         kind, parent = saved_kind(record), name.rpartition(".")[0]
         origin = (
-            parent if issubclass(kind, AddedLayer) or not {"router", "needs"} & {*record} else name
+            parent if issubclass(kind, Addition) or not {"router", "needs"} & {*record} else name
         )
         needs = (absolute(each, origin) for each in record.get("needs", ()))
         _check_modules(model, name, [origin, *needs])
@@ -101,7 +101,7 @@ def rebuild(model: nn.Module, state_dict: State, undo: ExitStack) -> dict[str, T
 
 
 def stock_model(model: nn.Module) -> nn.Module:
-    """A copy of a converted `model` with no routing, in eval mode. It shares most weights.
+    """A copy of `model` with no routing and no runtime, in eval mode. It shares most weights.
 
     Save that for a loader which takes no unknown entries. A model whose experts have weights of
     their own, as after `upcycle` or `quantize_experts`, has no stock form, and raises.
@@ -114,15 +114,18 @@ def stock_model(model: nn.Module) -> nn.Module:
         >>> list(stock_model(model).state_dict())
         ['0.weight', '0.bias', '2.weight', '2.bias']
     """
-    routed_layers(model)
+    if not any(isinstance(module, Addition) for module in model.modules()):
+        routed_layers(model)  # which says what is missing
     if not has_stock_form(model):
         raise ValueError(
             f"This {type(model).__name__} has experts with weights of their own, so it has no "
             "stock form. Keep a copy from before upcycle, stack_experts or quantize_experts."
         )
-    stock = unbind_mask(copy_sharing(model))
-    for name, layer in reversed(routed_layers(stock).items()):
-        assert isinstance(layer, AddedLayer)
+    stock = copy_sharing(model)
+    added = {name: m for name, m in stock.named_modules() if isinstance(m, Addition)}
+    if any(isinstance(layer, RoutedLayer) for layer in added.values()):
+        unbind_mask(stock)
+    for name, layer in reversed(added.items()):
         layer.detach(stock, name)
         layer.restore_stock()
         delattr(host_of(stock, name), name.rpartition(".")[2])
@@ -132,7 +135,7 @@ def stock_model(model: nn.Module) -> nn.Module:
 
 def has_stock_form(model: nn.Module) -> bool:
     """Whether all that bidroute has done to `model` is to add layers."""
-    return all(isinstance(m, AddedLayer) for m in model.modules() if isinstance(m, Recorded))
+    return all(isinstance(m, Addition) for m in model.modules() if isinstance(m, Recorded))
 
 
 def auctions(model: nn.Module) -> dict[str, Auction]:

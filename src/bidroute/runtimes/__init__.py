@@ -1,10 +1,8 @@
-"""Runtimes: ways to run a model. Each is one file, and `int8` shrinks experts' weights for any."""
+"""Runtimes: ways to run a model. `served` puts one in place. `int8` shrinks experts' weights."""
 
-from bidroute.runtimes.eager import Eager
 from bidroute.runtimes.int8 import quantize_experts
-from bidroute.runtimes.onnx import Onnx
+from bidroute.runtimes.registry import RUNTIMES
 from bidroute.runtimes.runtime import Runtime
+from bidroute.runtimes.served import set_runtime
 
-RUNTIMES: dict[str, Runtime] = {"torch": Eager(), "onnx": Onnx(False), "onnx-int8": Onnx(True)}
-
-__all__ = ["RUNTIMES", "Runtime", "quantize_experts"]
+__all__ = ["RUNTIMES", "Runtime", "quantize_experts", "set_runtime"]

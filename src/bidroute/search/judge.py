@@ -7,11 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bidroute._utils.batches import Forward
+from bidroute._utils.batches import Forward, Run
 from bidroute._utils.progress import progress
 from bidroute._utils.rejections import Rejection, call_theirs
 from bidroute.routes.outputs import with_padding
-from bidroute.runtimes.runtime import Run
 from bidroute.search.answers import Unjudgeable, answers_in, queries_in
 from bidroute.search.measures import OF_TOKENS
 from bidroute.search.parts import Loss, Part, worst

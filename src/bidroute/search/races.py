@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bidroute._utils.batches import Run
 from bidroute._utils.clock import Devices, devices_of, now, seconds
-from bidroute.runtimes.runtime import Run
 
 # The modules with which a part of a model starts, and the one with which it ends.
 Span = tuple[Sequence[str], str]
@@ -93,6 +93,12 @@ def savings(
         for names in alike.values()
         for name in names
     }
+
+
+def spread(batches: list[Any], count: int) -> list[Any]:
+    """Up to `count` of them, from the middles of equal stretches, as they may be sorted."""
+    count = min(count, len(batches))
+    return [batches[(2 * index + 1) * len(batches) // (2 * count)] for index in range(count)]
 
 
 def _scattered(length: int) -> Iterator[int]:

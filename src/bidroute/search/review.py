@@ -12,9 +12,9 @@ from bidroute._utils.progress import say, silence
 from bidroute._utils.rejections import Rejection
 from bidroute.routes.task import Task
 from bidroute.search.answers import UNKNOWN
-from bidroute.search.bench import resolved
 from bidroute.search.judge import Judge
 from bidroute.search.races import race
+from bidroute.search.trial import resolved
 
 
 def reviewer(task: Task, held: list[Any]) -> Callable[[], None]:

@@ -1,49 +1,56 @@
-"""The search of `speed_up`: fits each route, measures each setting, and keeps the best."""
+"""The search of `speed_up`: measures each runtime, and then each route in the best of them."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
 
 from bidroute._utils.batches import Batches, Forward
-from bidroute._utils.probes import copy_sharing
+from bidroute._utils.probes import copy_sharing, evaluating
 from bidroute._utils.progress import say
-from bidroute.core.auction import Auction
-from bidroute.core.promise import Promise
+from bidroute.core.layer import routed_layers
 from bidroute.pricing import set_compute
-from bidroute.pricing.calibration import find_dial, find_price, floor_of
+from bidroute.pricing.calibration import find_dial, floor_of
 from bidroute.pricing.dial import dial_of
-from bidroute.pricing.market import Market, priced_market
+from bidroute.pricing.market import Market
 from bidroute.routes.exchange import equate
 from bidroute.routes.outputs import with_padding
-from bidroute.routes.registry import name_of
+from bidroute.routes.registry import name_of, names_in
 from bidroute.routes.route import Layers, NothingToConvert, Route
 from bidroute.routes.task import Task
-from bidroute.runtimes import RUNTIMES
+from bidroute.runtimes import RUNTIMES, Runtime, set_runtime
+from bidroute.runtimes.served import Served, fitting_in, obstacle, scope_of, serve_in
 from bidroute.search import answers
-from bidroute.search.bench import Bench, Trial, resolved
+from bidroute.search.bench import Bench
 from bidroute.search.budgets import search
 from bidroute.search.measures import OF_CLASSES, OF_TOKENS
+from bidroute.search.parts import Loss
 from bidroute.search.plan import Clock, Workload
-from bidroute.search.races import savings
-from bidroute.search.report import Row
+from bidroute.search.report import UNROUTED, Row, figure
+from bidroute.search.screening import WORTHWHILE, useful_layers
+from bidroute.search.trial import Trial, resolved
 
-_WORTHWHILE = 1.1
-# What would be a good outcome, at which a route must save time to be tried at all.
-_HOPEFUL = 0.3
 # The share of the time left that a fit may take, so that there is enough to judge it and go on.
 _FIT_TIME = 0.33
-_SCREENING_SECONDS = 1.0
+# An exported model takes at least this many times as long as its bare products.
+_AROUND_PRODUCTS = 1.25
+# Auctions take at least this share of an exported model's time.
+_EXPORTED_AUCTIONS = 0.15
 # A metric that gains this much from less compute is one where lower is better.
 _IMPLAUSIBLE_GAIN = 0.1
 
 
 class Search:
-    """One call of `speed_up`. Each route is undone once it is measured, and the best put back."""
+    """One call of `speed_up`. Each setting is undone once it is measured.
+
+    Attributes:
+        reasons: Why a route or a runtime has no rows.
+    """
 
     def __init__(
         self,
@@ -56,9 +63,10 @@ class Search:
     ) -> None:
         self.model, self.max_loss, self.clock = model, max_loss, clock
         self.settings = {name_of(routes): routes for routes in settings}
-        self.reasons: dict[str, str] = {}  # why a route has no rows
-        self.layers: dict[Route, Layers] = {}  # fitted, and taken out again
-        self.prices: dict[str, dict[Auction, Any]] = {}  # each setting's states of its auctions
+        self.reasons: dict[str, str] = {}
+        self._layers: dict[Route, Layers] = {}  # fitted, and taken out again
+        self._states: dict[tuple[str, str], _State] = {}  # by route and runtime
+        self._exports: dict[tuple[str, str], Served] = {}  # which take long to make again
         stock, sample = copy_sharing(model), data.sample(3)
         with torch.no_grad():
             self.workload = Workload.of(stock, trial.forward, trial.answer, sample)
@@ -73,12 +81,63 @@ class Search:
         watched = {each: clock.watching(each) for each in (trial.forward, trial.answer)}
         self.trial = trial._replace(forward=watched[trial.forward], answer=watched[trial.answer])
         self.bench.trial = self.trial
+        self._ground = self.bench.table.rows[0]  # the stock model, in the runtime that routes get
 
-    def run(self) -> None:
-        """Try each route alone, and then the sets of them."""
-        stock = self.bench.table.rows[0]
-        if self.bench.resolution > self.max_loss or stock.loss + stock.allowance > self.max_loss:
+    def run(self, runtimes: list[str]) -> None:
+        """Try each runtime, then the routes in the best one, and then in any that may beat it."""
+        if self.bench.resolution > self.max_loss:
             return
+        for name in runtimes:
+            if reason := obstacle(name, scope_of(self.model)):
+                self.reasons[name] = reason
+        names = [name for name in runtimes if name not in self.reasons]
+        rows = [(self.export if RUNTIMES[name].exports else self.unrouted)(name) for name in names]
+        # Routes are fitted in PyTorch if they can be, since each export of them takes long.
+        good = sorted(
+            filter(self._passes, rows),
+            key=lambda row: (RUNTIMES[row.runtime].exports, row.milliseconds),
+        )
+        if not good:
+            return
+        first, *others = good
+        self._pace_by(first)
+        self.routes()
+        for row in others:
+            if RUNTIMES[row.runtime].exports:
+                self.carry_over(row, 1, _EXPORTED_AUCTIONS)
+            elif first.loss + first.allowance - self.bench.resolution > self.max_loss / 3:
+                self.carry_over(row, 0.75)  # A more exact runtime leaves the routes more to lose.
+
+    @torch.no_grad()
+    def unrouted(self, runtime: str) -> Row | None:
+        """Measure the stock model in a runtime."""
+        if runtime == Runtime.name:
+            return self.bench.table.rows[0]
+        with ExitStack() as undo:
+            if not self._serve(UNROUTED, runtime, undo):
+                return None
+            milliseconds = self.bench.milliseconds(self.model)
+            if (
+                milliseconds > self.bench.table.rows[0].milliseconds
+                and not RUNTIMES[runtime].exports
+            ):
+                self.reasons[runtime] = "it is slower than the stock model"
+                return None
+            return self._measure(UNROUTED, 1.0, runtime, milliseconds)
+
+    def export(self, runtime: str) -> Row | None:
+        """`unrouted`, unless the runtime's products alone are too slow."""
+        rows = [row for row in self.bench.table.rows[1:] if not row.routes and self._passes(row)]
+        if rows:
+            stock, rival = self.bench.table.rows[0], min(rows, key=lambda row: row.milliseconds)
+            pace = RUNTIMES[runtime].fastest_pace(min(round(self.workload.items), 1024))
+            if pace and 1e3 * _AROUND_PRODUCTS * stock.flops / pace > rival.milliseconds:
+                self.reasons[runtime] = f"its products are too slow to beat {rival.runtime}"
+                return None
+        return self.unrouted(runtime)
+
+    def routes(self) -> None:
+        """Try each route alone, and then the sets of them."""
         settings = self.settings.values()
         for route in dict.fromkeys(route for routes in settings for route in routes):
             # A later route of a set has no use there unless the first is good.
@@ -94,80 +153,71 @@ class Search:
 
     def alone(self, route: Route) -> None:
         """Fit one route where it can save time, and measure it."""
-        items = self.workload.items / self.workload.samples
+        items, runtime = self.workload.items / self.workload.samples, self._ground.runtime
         task = self.task(route.first_budget(self.trial.kind, items))
-        layers = route.find(task)
-        if RUNTIMES[self.trial.runtime].exact:
-            layers = self.screen(route, task, layers)
+        if RUNTIMES[runtime].exports:
+            layers = route.find(task)
+        else:
+            self.say(f"Timing what {route.name} could save")
+            best = self.best(*self.settings)
+            rivalled = best is not None and best.speed_up > WORTHWHILE * self._ground.speed_up
+            layers = useful_layers(self.bench, runtime, route, task, rivalled)
         self.say(f"Fitting {route.name}")
         with ExitStack() as undo:
             route.install(self.model, layers, undo)
-            task = self.task(task.target)
-            # Each batch of the sample is run a dozen times, which a short fit cannot afford.
-            sample = route.sample(task)
-            sample = Batches(sample, len(sample)).sample(max(task.steps // 6, 2))
-            floor = floor_of(self.model, sample[:4], task.forward)
-            top = Market(self.model).reach[1]
-            lowest = floor + 0.3 * (top - floor)
-            task = task._replace(target=max(task.target * top, lowest))
-            route.fit(task, layers)
-            find_dial(self.model, sample, task.forward, target=task.target)
-            self.layers[route] = layers
-            self.sweep(route.name, task.target)
+            with fitting_in(self.model, self._learning_runtime):
+                task = self.task(task.target)
+                # Each batch of the sample is run a dozen times, which a short fit cannot afford.
+                sample = route.sample(task)
+                sample = Batches(sample, len(sample)).sample(max(task.steps // 6, 2))
+                floor = floor_of(self.model, sample[:2], task.forward)
+                top = Market(self.model).reach[1]
+                lowest = floor + 0.3 * (top - floor)
+                task = task._replace(target=max(task.target * top, lowest))
+                route.fit(task, layers)
+            self._layers[route] = layers
+            self.sweep(route.name, self._ground, task.target, sample)
 
     def together(self, name: str, routes: Sequence[Route]) -> None:
         """Each alone has a price at which it loses `max_loss`. Those prices become one."""
-        rows = [row for route in routes if (row := self.best(route.name)) and row.speed_up >= 1.05]
+        least = 1.05 * self._ground.speed_up
+        rows = [row for route in routes if (row := self.best(route.name)) and row.speed_up >= least]
         if len(rows) < len(routes):
             self.reasons[name] = "it needs each route to gain by itself"
             return
         self.say(f"Putting {' and '.join(route.name for route in routes)} under one price")
         start = _budget(rows[0])
-        for route, row in zip(routes, rows, strict=True):
+        for row in rows:
             with ExitStack() as undo:
-                route.install(self.model, self.layers[route], undo)
-                self._reprice(route.name)
-                set_compute(self.model, _budget(row))
+                self.install(row, undo)
         with ExitStack() as undo:
             for route in routes:
-                route.install(self.model, self.layers[route], undo)
+                route.install(self.model, self._layers[route], undo)
             for route, row in zip(routes[1:], rows[1:], strict=True):
-                equate(self.model, self.layers[routes[0]], self.layers[route])
+                equate(self.model, self._layers[routes[0]], self._layers[route])
                 # Together, each route can have only about half of the loss.
                 start *= 1 - route.share * (1 - _budget(row)) / 2
-            task = self.task(start)
-            find_dial(self.model, task.batches.sample(16), task.forward)
-            self.sweep(name, start)
+            self.sweep(name, self._ground, start, self.task(start).batches.sample(16), thin=False)
 
-    def screen(self, route: Route, task: Task, layers: Layers) -> Layers:
-        """The layers that can save time at the user's batch shape.
+    def carry_over(self, unrouted: Row, lower: float, overhead: float = 0) -> None:
+        """Measure the best routes in the runtime of that row, if they may be faster there.
 
-        Unfitted bids choose badly, but take as long as fitted ones.
+        At best they reach a budget that is `lower` times theirs, and take this share more time.
         """
-        self.say(f"Timing what {route.name} could save")
-        model, bench, parts = self.model, self.bench, route.parts(layers)
-        with ExitStack() as undo, torch.no_grad():
-            route.install(model, layers, undo)
-            market = Market(model)
-            hope = _HOPEFUL * market.reach[1]
-            spans = {name: part[:2] for name, part in parts.items()}
-            with market.at(find_price(model, task.batches.sample(2), task.forward, hope)):
-                models = bench.stock, model
-                saved = savings(models, self.trial.serve, bench.batches, spans, _SCREENING_SECONDS)
-        useful = [name for name, share in saved.items() if share > 0]
-        most = 1 / max(1 - sum(saved[name] for name in useful), 0.01)
-        if most < _WORTHWHILE:
-            raise NothingToConvert(
-                f"even at compute {hope:.2g} the model would be only {most:.2f}× as fast"
-            )
-        if dense := [name for name in saved if name not in useful]:
-            say(f"These gain no time, and stay dense: {', '.join(dense)}")
-        kept = {layer for name in useful for layer in parts[name].layers}
-        return {name: layer for name, layer in layers.items() if name in kept}
+        best, fitted = self.best(), self.best(*self.settings)
+        if best is None or fitted is None:
+            return
+        share = min(fitted.flops / unrouted.flops, fitted.milliseconds / self._ground.milliseconds)
+        if unrouted.milliseconds * (lower * share + overhead) * WORTHWHILE < best.milliseconds:
+            with ExitStack() as undo:
+                self.install(fitted, undo)
+                sample = self._states[fitted.route, fitted.runtime].sample
+                self.sweep(fitted.route, unrouted, _budget(fitted), sample)
 
     def task(self, target: float) -> Task:
         """A fit that suits the time that is left."""
-        batches, steps = self.workload.fitting(self.data, _FIT_TIME * self.clock.left)
+        pace = self._ground.speed_up if RUNTIMES[self._ground.runtime].learns else 1
+        batches, steps = self.workload.fitting(self.data, _FIT_TIME * self.clock.left * pace)
         kind, forward = self.trial.kind, self.trial.forward
         loss = "kl" if kind in (*OF_CLASSES, *OF_TOKENS) else "mse"
         if kind == "spans":  # Both ends count, and neither can lie in the padding.
@@ -177,87 +227,122 @@ class Search:
         return Task(self.model, batches, forward, loss, target, steps, self.trial.mask)
 
     @torch.no_grad()
-    def sweep(self, route: str, start: float) -> None:
-        """Measure the model as it is now at a few budgets, and note how to get it back."""
-        found = priced_market(self.model).auctions.values()
-        self.prices[route] = {each: copy.deepcopy(each.state_dict()) for each in found}
-        at, (low, _, high) = self.bench.loaded(self.model), dial_of(self.model)
+    def sweep(
+        self, route: str, unrouted: Row, start: float, sample: list[Any], thin: bool = True
+    ) -> None:
+        """Calibrate the installed routes, and measure a few budgets in the runtime of that row."""
+        model, runtime = self.model, unrouted.runtime
+        with fitting_in(model, self._learning_runtime):
+            task = self.task(start)._replace(batches=Batches(sample, len(sample)))
+            for each in self._routes_of(route) if thin else ():
+                pace = 1e3 * unrouted.flops / unrouted.milliseconds
+                each.thin(task, self._layers[each], pace, RUNTIMES[runtime].exports)
+            find_dial(model, sample, task.forward, target=start)
+        layers = routed_layers(model).items()
+        states = {name: copy.deepcopy(layer.state_dict()) for name, layer in layers}
+        self._states[route, runtime] = _State(states, sample)
+        low, _, high = dial_of(model)
 
         def measure(compute: float) -> Row:
             self.clock.check()
-            row = self.bench.measure(route, self.model, compute, at(compute))
-            lost = f"{row.loss:.2%} lost" + (f" ({part})" if (part := self.bench.weakest) else "")
-            self.say(f"{route} at {compute:.2f}: {lost}, {row.speed_up:.2f}× as fast")
-            if row.loss < -_IMPLAUSIBLE_GAIN:
-                raise ValueError(
-                    f"metric rose by {-row.loss:.0%} when the model got less compute. Higher must "
-                    "be better: negate an error rate or a perplexity."
-                )
-            return row
+            set_compute(model, compute)
+            return self._measure(route, compute, runtime) if compute < high else full
 
         # A route that others may join only has to gain at all.
         joined = {each.name for routes in self.settings.values() if routes[1:] for each in routes}
-        leader = None if route in joined else self.best()
-        search(measure, start, (low, high), self.max_loss, leader.speed_up if leader else 1.1)
-        if best := self.best(route):
-            self.bench.time(best, at(best.compute))
+        leader = None if route in joined and unrouted is self._ground else self.best()
+        with ExitStack() as undo:
+            set_compute(model, start)
+            if not self._serve(route, runtime, undo):
+                return
+            # With every bid winning, it gives the runtime's own answers, and skips only padding.
+            set_compute(model, high)
+            full = self._measure(route, high, runtime, loss=Loss(unrouted.loss, unrouted.allowance))
+            to_beat = leader.speed_up if leader else WORTHWHILE * unrouted.speed_up
+            search(measure, start, (low, high), self.max_loss, to_beat)
 
     def best(self, *routes: str) -> Row | None:
-        """The fastest row that is good enough, of these routes or of all."""
-        rows = [row for row in self.bench.table.rows[1:] if not routes or row.route in routes]
-        good = [row for row in rows if row.loss + row.allowance <= self.max_loss]
-        # Within a route the lowest budget is the fastest, whatever a short timing says.
-        lowest = {row.route: row for row in sorted(good, key=_budget, reverse=True)}
-        return max(lowest.values(), key=lambda row: row.speed_up, default=None)
+        """The fastest row that is good enough, of these routes or of all that were asked for."""
+        wanted = routes or (UNROUTED, *self.settings)
+        good = [row for row in self.bench.table.rows if row.route in wanted and self._passes(row)]
+        return min(good, key=lambda row: row.milliseconds, default=None)
 
-    def conclude(self) -> nn.Module:
-        """Put the best setting in place, if it is worth it, and say what came of the attempt."""
-        table, best = self.bench.table, self.best(*self.settings)
-        lines = [f"Left out {route}: {reason}" for route, reason in self.reasons.items()]
-        if self.clock.left < 0:
-            lines.append("The time ran out. A higher time_limit would try more.")
-        if self.bench.resolution > self.max_loss / 5:
-            lines.append(
-                f"The held-out sample is too small to be sure of a loss of {self.max_loss:.2%}, "
-                f"so {self.bench.resolution:.2%} is added to each. Pass more batches, or a metric."
-            )
-        with ExitStack() as undo:
-            if best is None or best.speed_up < _WORTHWHILE:
-                table.choice = table.rows[0]
-                lines.append(f"The model is unchanged: {self._obstacle(best)}.")
-            else:
-                table.choice = best
-                for route in self.settings[best.route]:
-                    route.install(self.model, self.layers[route], undo)
-                self._reprice(best.route)
-                set_compute(self.model, _budget(best))
-                Promise(self.max_loss, self.trial.runtime).attach(self.model)
-                lines.append(
-                    f"The model is {best.speed_up:.2f}× as fast, with {best.route} at compute "
-                    f"{best.compute:.2f}, and loses {max(best.loss, 0):.2%}."
-                )
-            say("\n".join([*([repr(table)] if len(table.rows) > 1 else []), *lines]), insist=True)
-            undo.pop_all()
-        return self.model
+    def install(self, row: Row, undo: ExitStack) -> None:
+        """Put the routes of a row in, at its budget."""
+        if not row.routes:
+            return
+        for route in self._routes_of(row.route):
+            route.install(self.model, self._layers[route], undo)
+        for name, state in self._states[row.route, row.runtime].layers.items():
+            self.model.get_submodule(name).load_state_dict(state)
+        set_compute(self.model, _budget(row))
 
-    def _reprice(self, setting: str) -> None:
-        for auction, state in self.prices[setting].items():
-            auction.load_state_dict(state)
-
-    def _obstacle(self, best: Row | None) -> str:
-        stock, *rows = self.bench.table.rows
-        if best is not None:
-            return f"within max_loss it is at best {best.speed_up:.2f}× as fast"
-        if self.bench.resolution > self.max_loss:
-            return "no setting can be shown to stay within max_loss"
-        if stock.loss + stock.allowance > self.max_loss:
-            return f"in {self.trial.runtime} even the stock model loses {stock.loss:.2%}"
-        if rows:
-            return "every setting that saves time loses more than max_loss"
-        return "the time ran out first" if self.clock.left < 0 else "no route can save it time"
+    def warm(self, served: Served | None, row: Row) -> None:
+        """Have the runtime of a row ready for the user's first call, without exporting again."""
+        if served is not None and (earlier := self._exports.get((row.route, row.runtime))):
+            served.take_over(earlier)
+        with evaluating(self.model.modules()):
+            self.trial.serve(self.model, self.bench.timed[0])
 
     def say(self, message: str) -> None:
         say(f"[{self.clock}] {message}")
+
+    def _serve(self, route: str, runtime: str, undo: ExitStack) -> bool:
+        """Put the model in a runtime, and return whether that takes its calls."""
+        self.clock.check()
+        served = serve_in(self.model, runtime, undo)
+        with warnings.catch_warnings(action="ignore"):  # `reasons` says it.
+            self.trial.serve(self.model, self.bench.timed[0])
+        if served is None:
+            return True
+        if failure := served.failure:
+            self.reasons[runtime if route == UNROUTED else f"{route} in {runtime}"] = failure
+        elif RUNTIMES[runtime].exports:
+            self._exports[route, runtime] = served
+        return not failure
+
+    def _measure(self, route: str, compute: float, runtime: str, *known: Any, **named: Any) -> Row:
+        row = self.bench.measure(self.model, route, compute, runtime, *known, **named)
+        setting = f"{route} at {compute:.2f} in {runtime}" if row.routes else runtime
+        lost = f"{row.loss:.2%} lost" + (f" ({part})" if (part := self.bench.weakest) else "")
+        self.say(f"{setting}: {lost}, {figure(row.milliseconds)} ms, {row.speed_up:.2f}× as fast")
+        if row.loss < -_IMPLAUSIBLE_GAIN:
+            raise ValueError(
+                f"metric rose by {-row.loss:.0%} when the model got less compute. Higher must "
+                "be better: negate an error rate or a perplexity."
+            )
+        return row
+
+    @torch.no_grad()
+    def _pace_by(self, row: Row) -> None:
+        """Give the routes the runtime of this row, and race them against the stock model in it."""
+        self._ground = row
+        if row.runtime != Runtime.name and not RUNTIMES[row.runtime].exports:
+            # A route may reorder the weights, so it needs its own.
+            stock = self.bench.stock
+            weights = {p: nn.Parameter(p.detach().clone(), False) for p in stock.parameters()}
+            pacer = set_runtime(
+                copy_sharing(stock, cast(dict[Tensor, Tensor], weights)), row.runtime
+            )
+            self.trial.serve(pacer, self.bench.timed[0])
+            self.bench.pacer = pacer, row.milliseconds
+
+    @property
+    def _learning_runtime(self) -> str:
+        return self._ground.runtime if RUNTIMES[self._ground.runtime].learns else Runtime.name
+
+    def _routes_of(self, name: str) -> list[Route]:
+        return [route for route in self._layers if route.name in names_in(name)]
+
+    def _passes(self, row: Row | None) -> TypeGuard[Row]:
+        return row is not None and row.loss + row.allowance <= self.max_loss
+
+
+class _State(NamedTuple):
+    """How to get a calibrated setting back."""
+
+    layers: dict[str, dict[str, Any]]  # each one's `state_dict`
+    sample: list[Any]  # the batches that it was calibrated on
 
 
 def _budget(row: Row) -> float:

@@ -1,8 +1,9 @@
-"""`speed_up`: try each route, measure it, and keep the fastest setting that is good enough."""
+"""`speed_up`: try each runtime and route, and keep the fastest setting that is good enough."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
@@ -11,13 +12,17 @@ from bidroute._utils.batches import Batches, Forward, call
 from bidroute._utils.probes import check_trainable, evaluating
 from bidroute.core.layer import RoutedLayer
 from bidroute.routes.registry import Names, routes_named
-from bidroute.search.comparison import checked_trial
+from bidroute.runtimes.served import served_in
+from bidroute.search.conclusion import conclude
 from bidroute.search.judge import Metric
 from bidroute.search.plan import Clock, OutOfTime
+from bidroute.search.report import Comparison
 from bidroute.search.search import Search
+from bidroute.search.trial import checked_runtimes, checked_trial
 
 TIME_LIMIT = 840.0
 _MOST_BATCHES = 400
+_UNCHANGED: WeakKeyDictionary[nn.Module, Comparison] = WeakKeyDictionary()
 
 
 def speed_up(
@@ -32,14 +37,16 @@ def speed_up(
     forward: Forward = call,
     serve: Forward | None = None,
     answer: Forward | None = None,
-    runtime: str = "torch",
+    runtime: str | Sequence[str] = "auto",
     mask: str | None = "attention_mask",
 ) -> nn.Module:
     """Leave a trained `model` at the fastest setting that loses at most `max_loss`, and return it.
 
-    It holds some batches out, fits each route that can save time, and measures quality and time at
-    several budgets. It prints that table. If no setting is good enough and 1.1× as fast, the model
-    stays as it is, and so it does after an error or Ctrl-C. No weight of the model changes.
+    A setting is a runtime, such as int8, with or without routes at some budget. It holds some
+    batches out, measures each runtime, fits each route that can save time in the fastest, and
+    measures several budgets. It prints that table, which `report` returns. If no setting is good
+    enough and 1.1× as fast, the model stays as it is, and so it does after an error or Ctrl-C. No
+    weight of the model changes.
 
     Args:
         model: Any module with MLPs made of linear layers, or with stacks of attention blocks.
@@ -47,8 +54,7 @@ def speed_up(
             arguments or dicts of keyword arguments. A few hundred samples are enough.
         max_loss: The share of the task's quality that may be lost.
         metric: `metric(model)` gives the quality, where higher is better. Without it, the loss is
-            estimated from the stock model's outputs. In an ONNX runtime it gets a function from a
-            batch to the output.
+            estimated from the stock model's outputs.
         kind: What the output holds: `"classes"`, `"labels"`, `"spans"`, `"scores"`, `"embeddings"`,
             `"text"` or `"generated"`. `"auto"` knows transformers' outputs. Any other tensor must
             pass as every kind that it could be.
@@ -57,33 +63,60 @@ def speed_up(
         forward: `forward(model, batch)` runs any other kind of batch, or picks what must be kept.
         serve: `serve(model, batch)` is the call to time, if it is another, such as `generate`.
         answer: `answer(model, batch)` gives what to judge, if you go on from the output of
-            `forward`, as by cutting or rounding it. It needs no gradients. In an ONNX runtime, its
-            `model` returns what `forward` does.
-        runtime: `"onnx"` and `"onnx-int8"` judge and time the model as `bidroute.onnx` exports it.
-            The loss then includes that of int8, and the time is against the stock model's there.
+            `forward`, as by cutting or rounding it. It needs no gradients.
+        runtime: What to try: one of the names that `set_runtime` takes, or a list of them. `"auto"`
+            is all that the device and the installed extras allow.
         mask: The argument of `model.forward`, if it has it, that is 1 for real tokens.
 
     Examples:
         >>> import torch
         >>> model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
-        >>> model = speed_up(model, torch.randn(6, 200, 16).unbind(), kind="classes")
+        >>> model = speed_up(model, torch.randn(6, 200, 16).unbind(), runtime="torch")
         >>> list(model.state_dict())  # It is too small to gain anything.
         ['0.weight', '0.bias', '2.weight', '2.bias']
     """
     clock = Clock(checks.number("time_limit", time_limit))
-    trial = checked_trial(forward, serve, answer, kind, metric, runtime, mask)
+    trial = checked_trial(forward, serve, answer, kind, metric, mask)
+    runtimes = checked_runtimes(runtime, trial)
     check_request(model, max_loss, routes)
     data = Batches(batches, _MOST_BATCHES)
     if len(data) < 2:
         raise ValueError("speed_up needs at least 2 batches, one to fit on and one to judge on.")
 
     with evaluating(model.modules()):
-        search = Search(
-            model, data, trial, max_loss, clock, [routes_named(each) for each in routes]
-        )
+        search = Search(model, data, trial, max_loss, clock, list(map(routes_named, routes)))
         with suppress(OutOfTime):
-            search.run()
-    return search.conclude()
+            search.run(runtimes)
+    if not conclude(search):
+        _UNCHANGED[model] = search.bench.table
+    return model
+
+
+def report(model: nn.Module) -> Comparison:
+    """What `speed_up` measured: each setting, the `chosen` one, and where its `gains` come from.
+
+    It is saved and loaded with the model, unless `speed_up` left that unchanged.
+
+    Examples:
+        >>> import torch
+        >>> model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
+        >>> model = speed_up(model, torch.randn(6, 200, 16).unbind(), runtime="torch")
+        >>> chosen = report(model).chosen
+        >>> chosen.runtime, chosen.routes, chosen.speed_up
+        ('torch', (), 1)
+    """
+    inner = model if isinstance(model, nn.Module) else getattr(model, "model", None)  # a pipeline's
+    if not isinstance(inner, nn.Module):
+        raise TypeError(f"model must be an nn.Module or a pipeline, got {type(model).__name__}")
+    for served in served_in(inner).values():
+        if served.report is not None:
+            return Comparison.from_record(served.report)
+    if inner not in _UNCHANGED:
+        raise ValueError(
+            f"This {type(inner).__name__} has no report, which only speed_up makes. "
+            "bidroute.compare measures a converted model."
+        )
+    return _UNCHANGED[inner]
 
 
 def check_request(model: nn.Module, max_loss: float, routes: Sequence[Names]) -> None:
@@ -97,6 +130,11 @@ def check_request(model: nn.Module, max_loss: float, routes: Sequence[Names]) ->
         raise ValueError(
             "The model has routed layers already. bidroute.compare measures its budgets, and "
             "bidroute.set_compute chooses one."
+        )
+    if served_in(model):
+        raise ValueError(
+            "The model has a runtime already. bidroute.compare measures it, and "
+            "speed_up(bidroute.stock_model(model), ...) starts anew."
         )
     check_trainable(model)
     if checks.number("max_loss", max_loss) >= 1:

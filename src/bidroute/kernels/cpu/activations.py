@@ -34,6 +34,27 @@ def activate(x: Vector, name: int) -> tuple[Vector, Vector]:
 
 
 @inlined
+def roughly(x: Vector, name: int) -> Vector:
+    """The function `NAMES[name]`, within 0.001, for a result that is rounded to int8."""
+    if name != _GELU and name != _GELU_TANH:
+        return activate(x, name)[0]
+    # The gate is an odd polynomial that reaches 0 and 1 at its ends.
+    z = min(max(x, -3.75), 3.75)
+    s = z * z
+    high = -6.05256793e-4 + s * (2.60115985e-5 - s * 4.66889045e-7)
+    return x * (0.5 + z * (0.396303698 + s * (-6.23840923e-2 + s * (7.77232305e-3 + s * high))))
+
+
+@inlined
+def rough_exp2(x: Vector) -> Vector:
+    """`2 ** x` within 0.01%, for x up to 0."""
+    power = max(-80, x)  # which keeps a NaN
+    nearest = power + _ROUNDER
+    f = power - (nearest - _ROUNDER)
+    return (0.999928 + f * (0.693261 + f * (0.242611 + f * 0.0551717))) * as_exponent(nearest)
+
+
+@inlined
 def _exp(x: Vector) -> Vector:
     """A whole power of two, times a polynomial for the fraction that is left."""
     # Well inside float32's range, since later products that underflow would be slow.

@@ -96,6 +96,13 @@ def _fingerprint(*files: str) -> str:
     paths = *sorted(Path(__file__).parent.glob("*.py")), *map(Path, files)
     sources = [path.read_bytes() for path in paths]
     processor = numba.config.CPU_NAME or binding.get_host_cpu_name(), sorted(host.FEATURES)
-    settings = host.LANES, host.REGISTERS, host.PAIRS, bool(numba.config.BOUNDSCHECK)
+    settings = (
+        host.LANES,
+        host.REGISTERS,
+        host.PAIRS,
+        host.VNNI,
+        host.BYTE_PRODUCTS,
+        bool(numba.config.BOUNDSCHECK),
+    )
     facts = sources, numba.__version__, processor, settings
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]

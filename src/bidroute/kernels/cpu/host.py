@@ -20,3 +20,7 @@ MATRIX_UNITS = {
     torch.float32: _APPLE,
     torch.bfloat16: "amx-bf16" in FEATURES or ("bf16" in FEATURES and not _APPLE),
 }
+# Whether one instruction multiplies four pairs of bytes, and adds them to 32 bits.
+VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES
+# Whether any multiplies bytes.
+BYTE_PRODUCTS = "avx512bw" in FEATURES if LANES == 16 else LANES == 8 and "avx2" in FEATURES

@@ -51,7 +51,9 @@ def matrix(tensor: Tensor | None) -> Matrix:
         return ABSENT
     shape, strides, size = tensor.shape, tensor.stride(), tensor.itemsize
     step = strides[-1] if shape[-1] > 1 else 1  # torch leaves that of a lone column arbitrary.
-    return Matrix(tensor.data_ptr(), shape[-2], shape[-1], strides[-2] * size, step * size, size)
+    return Matrix(
+        tensor.const_data_ptr(), shape[-2], shape[-1], strides[-2] * size, step * size, size
+    )
 
 
 def stack(tensor: Tensor) -> Stack:
@@ -101,6 +103,11 @@ def search(table: Table, value: int) -> int:
 @inlined
 def dense(address: Address, height: int, width: int) -> Matrix:
     return Matrix(address, height, width, FLOAT32 * width, FLOAT32, FLOAT32, nowhere())
+
+
+@inlined
+def end_of(m: Matrix) -> Address:
+    return m.address + m.height * m.stride
 
 
 @inlined

@@ -89,7 +89,7 @@ def multiply(a: Matrix, b: Matrix, out: Matrix, add: bool, hints: Hints, scratch
             ahead = start * b.width * b.size
             size = block.height * b.width * b.size if hints.upcoming else 0
             adding = start > 0 or (add and direct)
-            _tiles(columns(a, start, depth), panel, result, adding, hints, ahead, size)
+            tiles(columns(a, start, depth), panel, result, adding, hints, ahead, size)
     if not direct:
         copy(columns(result, 0, b.width), out, add)
 
@@ -130,7 +130,7 @@ def _pack_columns(b: Matrix, size: int, panel: Matrix, stage: Address) -> None:
 
 
 @compiled
-def _tiles(
+def tiles(
     a: Matrix, panel: Matrix, out: Matrix, add: bool, hints: Hints, ahead: int, size: int
 ) -> None:
     """`a @ panel`. Meanwhile it fetches `size` upcoming bytes from `ahead` on, a line a word."""

@@ -57,7 +57,7 @@ def _define(function: Any, emit: Callable[..., Value], *signatures: Any) -> None
         lower_builtin(function, *signature.args)(lower)
 
 
-def _instruction(signature: Any) -> Callable[[Callable[..., Value]], Callable[..., Any]]:
+def instruction(signature: Any) -> Callable[[Callable[..., Value]], Callable[..., Any]]:
     def decorate(emit: Callable[..., Value]) -> Callable[..., Any]:
         _define(emit, emit, signature)
         return emit
@@ -85,24 +85,32 @@ _elementwise(max, lambda b, u, v: b.select(b.fcmp_ordered(">", u, v), u, v))
 # Arithmetic.
 
 
-@_instruction(vector(real))
+@instruction(vector(real))
 def splat(b: Builder, number: Value) -> Value:
-    return _shuffle(b, b.insert_element(_FLOATS(None), number, _I32(0)), [0] * LENGTH)
+    return shuffle(b, b.insert_element(_FLOATS(None), number, _I32(0)), [0] * LENGTH)
 
 
-@_instruction(vector(vector, vector, vector))
+@instruction(vector(vector, vector, vector))
 def where_positive(b: Builder, test: Value, yes: Value, no: Value) -> Value:
     return b.select(b.fcmp_ordered(">", test, _FLOATS(None)), yes, no)
 
 
-@_instruction(real(vector))
+@instruction(real(vector))
 def total(b: Builder, v: Value) -> Value:
     while (half := v.type.count // 2) > 0:
-        v = b.fadd(_shuffle(b, v, range(half)), _shuffle(b, v, range(half, 2 * half)))
+        v = b.fadd(shuffle(b, v, range(half)), shuffle(b, v, range(half, 2 * half)))
     return b.extract_element(v, _I32(0))
 
 
-@_instruction(vector(vector))
+@instruction(real(vector))
+def highest(b: Builder, v: Value) -> Value:
+    while (half := v.type.count // 2) > 0:
+        low, high = shuffle(b, v, range(half)), shuffle(b, v, range(half, 2 * half))
+        v = b.select(b.fcmp_ordered(">", low, high), low, high)
+    return b.extract_element(v, _I32(0))
+
+
+@instruction(vector(vector))
 def as_exponent(b: Builder, v: Value) -> Value:
     """The float whose exponent field holds the lowest bits of `v`."""
     return b.bitcast(b.shl(b.bitcast(v, _BITS), _BITS(23)), _FLOATS)
@@ -111,7 +119,7 @@ def as_exponent(b: Builder, v: Value) -> Value:
 # bfloat16 is the upper half of a float32. A "pair" is two of them in the place of one float32.
 
 
-@_instruction(vector(vector))
+@instruction(vector(vector))
 def rounded(b: Builder, v: Value) -> Value:
     """Make the upper halves the nearest bfloat16, with ties to even. The lower halves are junk."""
     bits = b.bitcast(v, _BITS)
@@ -120,14 +128,14 @@ def rounded(b: Builder, v: Value) -> Value:
     return b.bitcast(b.select(b.fcmp_unordered("uno", v, v), _BITS(0x7FC00000), nearest), _FLOATS)
 
 
-@_instruction(vector(vector, vector))
+@instruction(vector(vector, vector))
 def pairs(b: Builder, first: Value, second: Value) -> Value:
     """Pair up the upper halves of two vectors."""
     low = b.lshr(b.bitcast(first, _BITS), _BITS(16))
     return b.bitcast(b.or_(low, b.and_(b.bitcast(second, _BITS), _BITS(0xFFFF0000))), _FLOATS)
 
 
-@_instruction(vector(vector, vector, vector))
+@instruction(vector(vector, vector, vector))
 def add_pair_products(b: Builder, sums: Value, u: Value, v: Value) -> Value:
     """Add the dot product of each pair of `u` with that of `v`."""
     if "avx512bf16" not in FEATURES or LANES != 16:  # So that any machine can test the callers.
@@ -137,10 +145,10 @@ def add_pair_products(b: Builder, sums: Value, u: Value, v: Value) -> Value:
         return sums
     results, bfloats = [], ir.VectorType(_BFLOAT, 2 * LANES)
     for lanes in range(LANES), range(LANES, LENGTH):
-        own, *factors = (_shuffle(b, w, lanes) for w in (sums, u, v))
+        own, *factors = (shuffle(b, w, lanes) for w in (sums, u, v))
         operands = own, *(b.bitcast(factor, bfloats) for factor in factors)
-        results.append(_call(b, "llvm.x86.avx512bf16.dpbf16ps.512", own.type, *operands))
-    return _shuffle(b, results[0], range(LENGTH), results[1])
+        results.append(call(b, "llvm.x86.avx512bf16.dpbf16ps.512", own.type, *operands))
+    return shuffle(b, results[0], range(LENGTH), results[1])
 
 
 # Memory. Distances are in bytes, and an address is true unless it is `nowhere()`.
@@ -149,19 +157,19 @@ _define(operator.add, lambda b, address, offset: b.gep(address, [offset]), point
 _define(bool, cgutils.is_not_null, types.boolean(pointer))
 
 
-@_instruction(pointer())
+@instruction(pointer())
 def nowhere(b: Builder) -> Value:
     return cgutils.voidptr_t(None)
 
 
 def _accessors(numba_type: Any, stored: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    @_instruction(numba_type(pointer))
+    @instruction(numba_type(pointer))
     def read(b: Builder, address: Value) -> Value:
-        return _load(b, address, stored)
+        return load_as(b, address, stored)
 
-    @_instruction(void(pointer, numba_type))
+    @instruction(void(pointer, numba_type))
     def write(b: Builder, address: Value, value: Value) -> None:
-        _store(b, address, value)
+        store_as(b, address, value)
 
     return read, write
 
@@ -171,100 +179,105 @@ read_real, write_real = _accessors(real, _FLOAT)
 read_whole, write_whole = _accessors(whole, _I64)
 
 
-@_instruction(vector(pointer))
+@instruction(vector(pointer))
 def read_bfloat16(b: Builder, address: Value) -> Value:
-    return b.bitcast(b.shl(b.zext(_load(b, address, _HALVES), _BITS), _BITS(16)), _FLOATS)
+    return b.bitcast(b.shl(b.zext(load_as(b, address, _HALVES), _BITS), _BITS(16)), _FLOATS)
 
 
-@_instruction(void(pointer, vector))
+@instruction(void(pointer, vector))
 def write_bfloat16(b: Builder, address: Value, v: Value) -> None:
-    _store(b, address, b.trunc(b.lshr(b.bitcast(rounded(b, v), _BITS), _BITS(16)), _HALVES))
+    store_as(b, address, b.trunc(b.lshr(b.bitcast(rounded(b, v), _BITS), _BITS(16)), _HALVES))
 
 
-@_instruction(vector(pointer))
+@instruction(vector(pointer))
 def read_int8(b: Builder, address: Value) -> Value:
-    return b.sitofp(_load(b, address, ir.VectorType(_I8, LENGTH)), _FLOATS)
+    return b.sitofp(load_as(b, address, ir.VectorType(_I8, LENGTH)), _FLOATS)
 
 
-@_instruction(whole(pointer))
+@instruction(whole(pointer))
 def read_flags(b: Builder, address: Value) -> Value:
     """`LENGTH` booleans, as the bits of an integer."""
-    flags = _load(b, address, ir.VectorType(_I8, LENGTH))
+    flags = load_as(b, address, ir.VectorType(_I8, LENGTH))
     return b.zext(
         b.bitcast(b.icmp_unsigned("!=", flags, flags.type(None)), ir.IntType(LENGTH)), _I64
     )
 
 
-@_instruction(whole(whole))
+@instruction(whole(pointer))
+def read_flag(b: Builder, address: Value) -> Value:
+    return b.zext(load_as(b, address, _I8), _I64)
+
+
+@instruction(whole(whole))
 def lowest_bit(b: Builder, bits: Value) -> Value:
     return b.cttz(bits, cgutils.true_bit)
 
 
-@_instruction(pointer())
+@instruction(pointer())
 def spare_vector(b: Builder) -> Value:
     """Room for a vector, which lasts until the caller returns."""
     return b.bitcast(cgutils.alloca_once(b, _FLOATS), cgutils.voidptr_t)
 
 
-@_instruction(void(pointer, pointer, whole))
+@instruction(void(pointer, pointer, whole))
 def copy_bytes(b: Builder, source: Value, target: Value, count: Value) -> None:
     cgutils.raw_memcpy(b, target, source, count, 1)
 
 
-@_instruction(void(pointer, whole, pointer, whole))
+@instruction(void(pointer, whole, pointer, whole))
 def transpose(b: Builder, source: Value, stride: Value, target: Value, new_stride: Value) -> None:
     """Copy a square of `LANES` rows of float32 to its transpose."""
     register, half = ir.VectorType(_FLOAT, LANES), LANES // 2
-    rows = [_load(b, b.gep(source, [b.mul(stride, _I64(n))]), register) for n in range(LANES)]
+    rows = [load_as(b, b.gep(source, [b.mul(stride, _I64(n))]), register) for n in range(LANES)]
     # Each round swaps one bit of the row's number with the same bit of the column's.
     for bit in (1 << n for n in range(half.bit_length())):
         low = [lane - bit + LANES if lane & bit else lane for lane in range(LANES)]
         high = [lane + bit for lane in low]
         rows = [
-            _shuffle(b, rows[n & ~bit], high if n & bit else low, rows[n | bit])
+            shuffle(b, rows[n & ~bit], high if n & bit else low, rows[n | bit])
             for n in range(LANES)
         ]
     for n, row in enumerate(rows):
-        _store(b, b.gep(target, [b.mul(new_stride, _I64(n))]), row)
+        store_as(b, b.gep(target, [b.mul(new_stride, _I64(n))]), row)
 
 
-@_instruction(void(pointer))
+@instruction(void(pointer))
 def prefetch(b: Builder, address: Value) -> None:
     """Start fetching a line into the second level of cache. Any address is safe."""
-    _call(b, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
+    call(b, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
 
 
-@_instruction(void(pointer))
+@instruction(void(pointer))
 def prefetch_to_write(b: Builder, address: Value) -> None:
     """The same into the first level, and away from any other core that has the line."""
-    _call(b, "llvm.prefetch.p0", ir.VoidType(), address, _I32(1), _I32(3), _I32(1))
+    call(b, "llvm.prefetch.p0", ir.VoidType(), address, _I32(1), _I32(3), _I32(1))
 
 
-@_instruction(whole(pointer))
+@instruction(whole(pointer))
 def count_up(b: Builder, address: Value) -> Value:
     """Add 1 to a counter that threads share, and return what it was."""
     return b.atomic_rmw("add", b.bitcast(address, _I64.as_pointer()), _I64(1), "monotonic")
 
 
-@_instruction(types.boolean(types.boolean))
+@instruction(types.boolean(types.boolean))
 def rarely(b: Builder, condition: Value) -> Value:
     """`condition`, with a hint to keep the code that it guards out of the way."""
-    return _call(b, "llvm.expect.i1", condition.type, condition, cgutils.false_bit)
+    return call(b, "llvm.expect.i1", condition.type, condition, cgutils.false_bit)
 
 
-def _load(b: Builder, address: Value, stored: Any) -> Value:
+def load_as(b: Builder, address: Value, stored: Any) -> Value:
     return b.load(b.bitcast(address, stored.as_pointer()), align=1)
 
 
-def _store(b: Builder, address: Value, value: Value) -> None:
+def store_as(b: Builder, address: Value, value: Value) -> None:
     b.store(value, b.bitcast(address, value.type.as_pointer()), align=1)
 
 
-def _shuffle(b: Builder, first: Value, lanes: Iterable[int], second: Value = None) -> Value:
+def shuffle(b: Builder, first: Value, lanes: Iterable[int], second: Value = None) -> Value:
     chosen = list(lanes)
     return b.shuffle_vector(first, second or first, ir.VectorType(_I32, len(chosen))(chosen))
 
 
-def _call(b: Builder, name: str, result: Any, *values: Value) -> Value:
+def call(b: Builder, name: str, result: Any, *values: Value) -> Value:
     kind = ir.FunctionType(result, [value.type for value in values])
     return b.call(cgutils.get_or_insert_function(b.module, kind, name), values)

@@ -48,15 +48,15 @@ class SlicedExperts(FeedForwardExperts):
 
     @property
     def up(self) -> Tensor:  # type: ignore[override]
-        return self._stacks().joined().up
+        return self.stacks().joined().up
 
     @property
     def down(self) -> Tensor:  # type: ignore[override]
-        return self._stacks().down
+        return self.stacks().down
 
     @property
     def up_bias(self) -> Tensor | None:  # type: ignore[override]
-        return self._stacks().up_bias
+        return self.stacks().up_bias
 
     @property
     def options(self) -> dict[str, Any]:
@@ -152,7 +152,7 @@ class SlicedExperts(FeedForwardExperts):
         bias = (0 if own is None else own.float()) - offsets.float().sum(0)
         return [(bias.to(offsets.dtype),), ups, (down,), (up_bias,), (offsets,)]
 
-    def _stacks(self) -> kernels.Parameters:
+    def stacks(self) -> kernels.Parameters:
         weights, biases = self._weights()
         # ONNX Runtime quantises a product only if its weight is a constant.
         onnx = torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()

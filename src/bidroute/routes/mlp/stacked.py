@@ -50,7 +50,7 @@ class DropoutExperts(FeedForwardExperts):
             return super().forward(x, won, weights, max_winners)
         self._check(x)
         x = x.movedim(0, -2).where(won.any(1, keepdim=True), 0)  # Padding may hold anything.
-        stacks = self._stacks()
+        stacks = self.stacks()
         up, down, *_ = stacks if stacks.up_scale is None else stacks.to(x.dtype)
         pre = torch.einsum("...nd,eud->...neu", x, up)
         pre = pre if self.up_bias is None else pre + self.up_bias.to(pre.dtype)

@@ -63,7 +63,7 @@ class FusedRound(Round):
             tensor = tensor.float().contiguous()
         self._alive.append(tensor)
         width = tensor.shape[-1] if tensor.ndim else 1
-        return Matrix(tensor.data_ptr(), tensor.numel() // width, width, 4 * width, 4, 4)
+        return Matrix(tensor.const_data_ptr(), tensor.numel() // width, width, 4 * width, 4, 4)
 
     def _crew(self, shares: int) -> Crew:
         samples, length, _ = self.x.shape

@@ -45,6 +45,12 @@ class Group(NamedTuple):
         return self.counts is None or min(self.counts) < self.sizes.shape[1]
 
     @property
+    def is_whole(self) -> bool:
+        """Whether it is known to hold all tokens of the batch, each in its own place."""
+        shape = self.batch_size, self.owners.shape[1]
+        return not self.joined and not self.ragged and self.sizes.shape == shape
+
+    @property
     def totals(self) -> Tensor:
         """[b], each sample's tokens."""
         return (self.sizes > 0).sum(1)
@@ -75,6 +81,8 @@ class Group(NamedTuple):
 
     def gather(self, x: Tensor) -> Tensor:
         """Its tokens [b, n, D], from the batch's `x` [B, L, D]."""
+        if self.is_whole:
+            return x
         rows = x.flatten(0, 1).index_select(0, self.flat_places.flatten())
         return rows.view(*self.places.shape, x.shape[2])
 
@@ -186,6 +194,8 @@ class Batch(NamedTuple):
 
     def spread(self, values: list[Tensor], padding: float = 0) -> Tensor:
         """From each group's `values` [b, n, ...] to [B, L, ...]: a token gets its carrier's."""
+        if self.groups[0].is_whole and self.real is None:
+            return values[0]
         if self.real is None and surely(self.groups[0].batch_size == 1):
             return values[0][0].index_select(0, self.groups[0].owners[0])[None]
         rows, indices, start = [value.flatten(0, 1) for value in values], [], 0
@@ -195,11 +205,16 @@ class Batch(NamedTuple):
             indices.append(group.owners + firsts[:, None])
             start += samples * width
         index = self.by_sample(indices)
-        if self.real is not None:
+        # Filling the padding in afterwards saves a copy of all rows.
+        afterwards = self.real is not None and len(rows) == 1 and at_hand(index)
+        if self.real is not None and not afterwards:
             rows.append(rows[0].new_full((1, *rows[0].shape[1:]), padding))
             index = index.where(self.real, start)
         table = rows[0] if len(rows) == 1 else torch.cat(rows)
-        return table.index_select(0, index.flatten()).view(*index.shape, *table.shape[1:])
+        out = table.index_select(0, index.flatten())
+        if self.real is not None and afterwards:
+            out.index_fill_(0, (~self.real).flatten().nonzero().squeeze(1), padding)
+        return out.view(*index.shape, *table.shape[1:])
 
     def by_sample(self, values: list[Tensor]) -> Tensor:
         """From each group's `values` [b, ...] to [B, ...]."""

@@ -17,6 +17,7 @@ from bidroute.kernels.cpu.matrices import (
     columns,
     copy,
     dense,
+    end_of,
     load,
     pieces,
     rows,
@@ -26,7 +27,6 @@ from bidroute.kernels.cpu.matrices import (
 from bidroute.kernels.cpu.products import ROWS, WIDTH, Hints, multiply
 from bidroute.kernels.cpu.vectors import (
     LENGTH,
-    Address,
     nowhere,
     read_real,
     read_whole,
@@ -82,9 +82,9 @@ def appraise(share: Share, tokens: Tokens, bidder: Bidder, max_log: int) -> None
     sample, dim, hidden = share.number, tokens.x.width, bidder.readout.width
     x = _sample(tokens, sample)
     normed = dense(share.scratch + products.SCRATCH, _CHUNK, dim)
-    context = dense(_after(normed), 2, dim)  # the first token, and the mean one
-    gate = dense(_after(context), 1, hidden)
-    own = dense(_after(gate), x.height, hidden)
+    context = dense(end_of(normed), 2, dim)  # the first token, and the mean one
+    gate = dense(end_of(context), 1, hidden)
+    own = dense(end_of(gate), x.height, hidden)
     carried = 0.0
     for token in range(x.height):
         carried += _get(tokens.sizes, sample, token)
@@ -130,7 +130,7 @@ def bid(share: Share, tokens: Tokens, log_level: Matrix, bids: Matrix, partners:
     strip = rows(bidders, min(first, bidders.height), WIDTH)
     dots = dense(share.scratch + products.SCRATCH, ROWS, WIDTH)
     # A bidder's square, sensitivity, 1 ÷ size, least harm and that partner lie along one lane.
-    lanes = dense(_after(dots), 5, WIDTH)
+    lanes = dense(end_of(dots), 5, WIDTH)
     for lane in range(WIDTH):
         facts = _facts(tokens, sample, 2 * (first + lane + 1)) if lane < strip.height else (0, 0, 1)
         for row, value in enumerate((*facts, math.inf, 1.0)):
@@ -286,11 +286,6 @@ def _clear(m: Matrix) -> None:
     for row in range(m.height):
         for column in range(0, m.width, LENGTH):
             store(m, row, column, splat(0))
-
-
-@inlined
-def _after(m: Matrix) -> Address:
-    return m.address + m.height * m.stride
 
 
 @inlined

@@ -54,10 +54,12 @@ class TokenAuction(AddedLayer):
         index: The block's place in its stack.
         depth: How many blocks the stack has.
         length: The tokens of a usual sample.
+        holds: Whether tokens bid here. If not, the block only runs on those that are left.
         fixed: Takes the place of the price, inside `fixed_counts`.
     """
 
     length_steps = ROUND_TOKENS[1:]  # Above each, an exported graph has one more round.
+    holds = True
     settings = ("dim", "convention", "index", "depth")
 
     def __init__(
@@ -130,10 +132,12 @@ class TokenAuction(AddedLayer):
             "convention": self.block.convention._asdict(),
             **sizes,
             "longest": self.novelty.longest,
+            "holds": self.holds,
         }
 
     def load_record(self, record: dict[str, Any]) -> None:
         self.length, self.novelty.longest = record["length"], record.get("longest", 0)
+        self.holds = record.get("holds", True)
 
     def forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the block, whose own `forward` is `stock`, on the tokens that win."""
@@ -184,9 +188,11 @@ class TokenAuction(AddedLayer):
 
     def _hold(self, batch: Batch, x: Tensor, reported: bool) -> tuple[Batch, list[Outcome]] | None:
         """Each group's rounds. None if the mask turns out to do more than hide padding."""
-        rules = Rules(self.bidder, self.log_level, self.powers, self.novelty)
-        tracing = torch.compiler.is_compiling()
-        if self.fixed is None:
+        rules, tracing = self.rules, torch.compiler.is_compiling()
+        if not self.holds:
+            rounds = partial(hold, rules, self.auction, 0.0)
+            reported = False
+        elif self.fixed is None:
             price = self.context.price(self.auction.price, x, x.shape[:1])
             rounds = partial(hold, rules, self.auction, price)
         elif tracing or self.context.own_price == self.fixed.price:
@@ -230,6 +236,10 @@ class TokenAuction(AddedLayer):
         return Decision(routing, sizes.shape, real, [carriers, flops, origins])
 
     @property
+    def rules(self) -> Rules:
+        return Rules(self.bidder, self.log_level, self.powers, self.novelty)
+
+    @property
     def auction(self) -> Auction:
         return cast(Auction, children_of(self)["auction"])
 
@@ -259,4 +269,4 @@ class TokenAuction(AddedLayer):
         return spending(self.meter.costs, decision, unit, limits, self.depth - self.index)
 
     def extra_repr(self) -> str:
-        return f"block {self.index + 1} of {self.depth}"
+        return f"block {self.index + 1} of {self.depth}" + ("" if self.holds else ", no auction")

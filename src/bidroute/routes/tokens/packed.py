@@ -1,8 +1,4 @@
-"""Runs a block on the samples of a group end to end, as one sequence with no filler.
-
-Only attention mixes tokens. It is reached without knowing the block, through the mask: a tensor
-subclass for which `scaled_dot_product_attention` runs on each sample by itself.
-"""
+"""Runs a block on the samples of a group end to end, as one sequence with no filler."""
 
 from collections.abc import Callable
 from itertools import accumulate, pairwise
@@ -14,45 +10,9 @@ from torch import Tensor
 
 from bidroute._torch import assume
 from bidroute._utils.passes import beforehand
+from bidroute.core.packed import PackedMask, Unpackable
 from bidroute.routes.tokens.blocks import Block
 from bidroute.routes.tokens.groups import surely
-
-_HARMLESS = {"__get__", "dim", "size", "is_floating_point"}  # These only describe a tensor.
-
-
-class _Unpackable(Exception):
-    """The block does something else with its mask."""
-
-
-class _Mask(Tensor):
-    attend: Callable[..., Tensor]  # attention, from [1, heads, tokens, d] to [1, tokens, heads, d]
-    tokens: int
-    used: bool
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is F.scaled_dot_product_attention:
-            return _attend(*args, **kwargs or {})
-        if func.__name__ in _HARMLESS:
-            fact = super().__torch_function__(func, types, args, kwargs)
-            if not isinstance(fact, Tensor):
-                return fact
-        raise _Unpackable
-
-
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
-) -> Tensor:
-    if not isinstance(attn_mask, _Mask):
-        raise _Unpackable
-    inputs = query, key, value
-    if not all(t.ndim == 4 and surely(t.shape[2] == attn_mask.tokens) for t in inputs):
-        raise _Unpackable
-    attn_mask.used = True
-    # In the layout that the kernel itself returns.
-    return attn_mask.attend(inputs, *args, **kwargs).transpose(1, 2)
 
 
 def run_packed(
@@ -62,16 +22,18 @@ def run_packed(
     places = torch.arange(x.shape[1], device=x.device)
     index, rows = _packing(places < places.new_tensor(counts)[:, None])
     own = bias.flatten().index_select(0, index).view(1, 1, 1, -1)
+    mask, edges = own.as_subclass(PackedMask), sorted({0, *accumulate(counts)})
+    mask.edges, mask.bias = edges, own
 
     def attend(inputs: tuple[Tensor, ...], *args: Any, **kwargs: Any) -> Tensor:
         parts = []
-        for start, stop in pairwise(sorted({0, *accumulate(counts)})):
+        for start, stop in pairwise(edges):
             q, k, v = (t.narrow(2, start, stop - start) for t in inputs)
             y = F.scaled_dot_product_attention(q, k, v, own[..., start:stop], *args, **kwargs)
             parts.append(y.transpose(1, 2))
         return torch.cat(parts, 1)
 
-    return _run(block, x, index, rows, own.as_subclass(_Mask), attend, named)
+    return _run(block, x, index, rows, mask, attend, named)
 
 
 def trace_packed(
@@ -91,7 +53,7 @@ def trace_packed(
 
     def attend(inputs: tuple[Tensor, ...], *args: Any, **kwargs: Any) -> Tensor:
         if len(counts := {t.shape[1] for t in inputs}) > 1:
-            raise _Unpackable
+            raise Unpackable
         # Each head of a token is a row to look up, so the lookups do the transposing too.
         count = counts.pop()
         heads = torch.arange(count, device=x.device)
@@ -102,7 +64,7 @@ def trace_packed(
         return F.embedding(back.unsqueeze(0), y.flatten(0, 2))
 
     # A traced tensor cannot become a subclass, and no one reads this one's values.
-    mask = beforehand(lambda: torch.empty(1, 1, 1, 0, dtype=bias.dtype).as_subclass(_Mask))
+    mask = beforehand(lambda: torch.empty(1, 1, 1, 0, dtype=bias.dtype).as_subclass(PackedMask))
     assert mask is not None
     return _run(block, x, index, rows, mask, attend, named)
 
@@ -121,13 +83,20 @@ def _run(
     x: Tensor,
     index: Tensor,
     rows: Tensor,
-    mask: _Mask,
+    mask: PackedMask,
     attend: Callable[..., Tensor],
     named: dict[str, Any],
 ) -> tuple[Tensor, Any] | None:
-    mask.attend, mask.tokens, mask.used = attend, index.shape[0], False
+    """`attend` goes from [1, heads, tokens, d] to [1, tokens, heads, d]."""
+
+    def checked(inputs: tuple[Tensor, ...], *args: Any, **kwargs: Any) -> Tensor:
+        if not all(t.ndim == 4 and surely(t.shape[2] == index.shape[0]) for t in inputs):
+            raise Unpackable
+        return attend(inputs, *args, **kwargs).transpose(1, 2)  # as the kernel itself lays it out
+
+    mask.attend = checked
     try:
         y, like = block.run(F.embedding(index.unsqueeze(0), x.flatten(0, 1)), mask, named)
-    except _Unpackable:
+    except Unpackable:
         return None
     return (F.embedding(rows, y.squeeze(0)), like) if mask.used else None

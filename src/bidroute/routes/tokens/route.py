@@ -19,6 +19,7 @@ from bidroute.routes.task import WHOLE_MODEL, Task
 from bidroute.routes.tokens.blocks import NAME
 from bidroute.routes.tokens.discovery import Stack, find_stacks
 from bidroute.routes.tokens.layer import TokenAuction
+from bidroute.routes.tokens.placement import place_auctions
 from bidroute.routes.tokens.sensitivities import fit_sensitivities
 
 # Four numbers a block need no more tokens than this to learn from, and a dial no more than this.
@@ -72,6 +73,9 @@ class TokenRoute(Route):
             steps = min(task.steps, max(round(_FITTING_TOKENS / tokens), 20))
             price = find_price(task.model, self.sample(task)[::3], task.forward, task.target)
             distil(task, Group([layer.powers for layer in auctions], _POWERS_LR), steps, price)
+
+    def thin(self, task: Task, layers: Layers, flops_a_second: float, exported: bool) -> None:
+        place_auctions(task, list(layers.values()), flops_a_second, exported)
 
     def sample(self, task: Task) -> list[Any]:
         """Each batch is run a dozen times, so long ones are few."""

@@ -1,0 +1,165 @@
+"""The two instructions of int8 arithmetic: rounding a block of a row, and a tile of a product.
+
+A row is cut into blocks of `BLOCK` numbers. Each block has a step of its own, so an outlier costs
+only its neighbours their precision, and no data is needed beforehand. A code is a whole number of
+steps, plus 128, since x86 multiplies unsigned bytes with signed ones.
+
+Without VNNI, x86 sums products in 16 bits, and widening each sum takes as long as the product. Here
+a sum is widened once a block. It runs over one half of the block: the first two of every four
+numbers, or the last two. The norms of each half are bounded, in a row and in a weight, so by
+Cauchy-Schwarz their product fits in 16 bits. Every processor gets the same whole numbers.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import binding, ir
+from numba.core import cgutils
+
+from bidroute.kernels.cpu.host import BYTE_PRODUCTS, LANES, VNNI
+from bidroute.kernels.cpu.products import WIDTH
+from bidroute.kernels.cpu.vectors import (
+    Builder,
+    Value,
+    call,
+    instruction,
+    load_as,
+    pointer,
+    shuffle,
+    store_as,
+    void,
+    whole,
+)
+
+BLOCK, ZERO, LARGEST = 64, 128, 127
+SHORT_SUMS = BYTE_PRODUCTS and not VNNI
+# Rounding adds under 2.83 to a norm, and 202.83 × 160.83 is below 2 ** 15.
+ROW_NORM, WEIGHT_NORM = 200, 158
+# A strip of weights has this many bytes for each block: where its sums start, then 16 groups of 4.
+STRIP_BLOCK = (1 + BLOCK // 4) * WIDTH * 4
+FETCHED = 256  # bytes that a tile fetches ahead for each block
+
+_I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+_FLOAT = ir.FloatType()
+_FLOATS, _WORDS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_I32, LANES)
+_SHORTS, _BYTES = ir.VectorType(_I16, 2 * LANES), ir.VectorType(_I8, 4 * LANES)
+_SMALLEST_STEP = 1e-18  # Below this, squares would vanish.
+
+binding.initialize_native_asmparser()
+
+
+@instruction(void(pointer, pointer, pointer))
+def round_block(b: Builder, source: Value, codes: Value, step: Value) -> None:
+    """Write the codes and the step of the `BLOCK` float32 at `source`. A NaN gets into the step."""
+    values = load_as(b, source, ir.VectorType(_FLOAT, BLOCK))
+
+    def larger(u: Value, v: Value) -> Value:
+        return b.select(b.fcmp_ordered(">", u, v), u, v)
+
+    def folded(v: Value, combine: Callable[[Value, Value], Value]) -> list[Value]:
+        """One number for each half."""
+        while (half := v.type.count // 2) >= 4:
+            v = combine(shuffle(b, v, range(half)), shuffle(b, v, range(half, 2 * half)))
+        v = combine(shuffle(b, v, [0, 2]), shuffle(b, v, [1, 3]))
+        return [b.extract_element(v, _I32(lane)) for lane in range(2)]
+
+    squares = folded(b.fmul(values, values), b.fadd)
+    peak = larger(*folded(call(b, f"llvm.fabs.v{BLOCK}f32", values.type, values), larger))
+    norm = call(b, "llvm.sqrt.f32", _FLOAT, larger(*squares))
+    size = larger(b.fmul(norm, _FLOAT(1 / ROW_NORM)), b.fmul(peak, _FLOAT(1 / LARGEST)))
+    size, total = larger(size, _FLOAT(_SMALLEST_STEP)), b.fadd(*squares)
+    store_as(b, step, b.fadd(size, b.fsub(total, total)))
+    # Adding 2 ** 23 leaves the nearest whole number in the lowest bits.
+    scaled = b.fmul(values, _spread(b, b.fdiv(_FLOAT(1), size), BLOCK), flags=["contract"])
+    shifted = b.fadd(scaled, _spread(b, _FLOAT(2**23 + ZERO), BLOCK), flags=["contract"])
+    words = b.bitcast(shifted, ir.VectorType(_I32, BLOCK))
+    store_as(b, codes, b.trunc(words, ir.VectorType(_I8, BLOCK)))
+
+
+def _tile(height: int) -> Callable[..., Any]:
+    @instruction(void(pointer, whole, whole, pointer, whole, pointer, pointer))
+    def tile(
+        b: Builder,
+        first: Value,
+        pitch: Value,
+        last: Value,
+        strip: Value,
+        blocks: Value,
+        sums: Value,
+        ahead: Value,
+    ) -> None:
+        """Write the product of some rows and a `strip` to `sums`, which has `BLOCK` columns.
+
+        A row has its codes and then its steps. Past the `last` row, a tile repeats that one.
+        """
+
+        def at(address: Value, *offsets: Value | int) -> Value:
+            for offset in offsets:
+                address = b.gep(address, [_I64(offset) if isinstance(offset, int) else offset])
+            return address
+
+        numbers = (
+            b.select(b.icmp_signed("<", last, _I64(n)), last, _I64(n)) for n in range(height)
+        )
+        rows, registers = [at(first, b.mul(n, pitch)) for n in numbers], range(WIDTH // LANES)
+        places = [[at(sums, 4 * (BLOCK * n + LANES * r)) for r in registers] for n in range(height)]
+        for place in (place for row in places for place in row):
+            store_as(b, place, _FLOATS(None))
+
+        with cgutils.for_range(b, blocks) as loop:
+            weights = at(strip, b.mul(loop.index, _I64(STRIP_BLOCK)))
+            codes = b.mul(loop.index, _I64(BLOCK))
+            step = b.add(b.mul(blocks, _I64(BLOCK)), b.mul(loop.index, _I64(4)))
+            for line in range(0, FETCHED, 64):
+                address = at(ahead, b.mul(loop.index, _I64(FETCHED)), line)
+                call(b, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
+
+            def group(number: int) -> list[Value]:
+                starts = (4 * (WIDTH * number + LANES * r) for r in registers)
+                return [load_as(b, at(weights, start), _WORDS) for start in starts]
+
+            totals = [group(0) for _ in rows]
+            for number in range(BLOCK // 4):
+                own = group(number + 1)
+                for total, row in zip(totals, rows, strict=True):
+                    four = _spread(b, load_as(b, at(row, codes, 4 * number), _I32), LANES)
+                    total[:] = (_add_products(b, total[r], four, own[r]) for r in registers)
+            for total, row, targets in zip(totals, rows, places, strict=True):
+                size = _spread(b, load_as(b, at(row, step), _FLOAT), LANES)
+                for words, place in zip(total, targets, strict=True):
+                    part = b.fmul(b.sitofp(_widened(b, words), _FLOATS), size, flags=["contract"])
+                    store_as(b, place, b.fadd(load_as(b, place, _FLOATS), part, flags=["contract"]))
+
+    return tile
+
+
+tile_of_2, tile_of_4, tile_of_6 = map(_tile, (2, 4, 6))
+
+
+def _add_products(b: Builder, sums: Value, codes: Value, weights: Value) -> Value:
+    """Add four products to each word: to the whole of it, or with `SHORT_SUMS` two to each half."""
+    if VNNI:
+        return call(b, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", _WORDS, sums, codes, weights)
+    codes, weights = b.bitcast(codes, _BYTES), b.bitcast(weights, _BYTES)
+    if SHORT_SUMS:  # As assembly, since LLVM would reorder the sums, and run out of registers.
+        kind = ir.FunctionType(ir.LiteralStructType([_WORDS] * 2), [_WORDS, _BYTES, _BYTES])
+        text = "vpmaddubsw $4, $3, $1\nvpaddw $1, $0, $0"
+        return b.extract_value(b.asm(kind, text, "=v,=v,0,v,v", [sums, codes, weights], True), 0)
+    wide = ir.VectorType(_I32, 4 * LANES)  # So that any machine can test the callers.
+    products = b.mul(b.zext(codes, wide), b.sext(weights, wide))
+    for first in range(4):
+        sums = b.add(sums, shuffle(b, products, range(first, 4 * LANES, 4)))
+    return sums
+
+
+def _widened(b: Builder, sums: Value) -> Value:
+    """What `_add_products` has summed in each word."""
+    if not SHORT_SUMS:
+        return sums
+    name = "avx512.pmaddw.d.512" if LANES == 16 else "avx2.pmadd.wd"
+    return call(b, f"llvm.x86.{name}", _WORDS, b.bitcast(sums, _SHORTS), _SHORTS(1))
+
+
+def _spread(b: Builder, number: Value, count: int) -> Value:
+    alone = b.insert_element(ir.VectorType(number.type, 1)(None), number, _I32(0))
+    return shuffle(b, alone, [0] * count)

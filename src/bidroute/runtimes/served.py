@@ -1,0 +1,325 @@
+"""Puts a runtime in place: the model takes the same calls, and the runtime makes those that it can.
+
+Two kinds of wrapper go around `forward`, since no hook can take a call over. An `Entrance` decides
+whether a call from outside is served. A `Shortcut` hands one module's call to the runtime that the
+entrance has left for this thread, since the model's own code lies between the two.
+"""
+
+import json
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.compiler import is_compiling
+
+from bidroute._torch import children_of, in_dispatch_mode
+from bidroute._utils import checks
+from bidroute._utils.passes import in_own_precision, unobserved
+from bidroute._utils.threads import PerThread
+from bidroute._utils.wrappers import assign, rewrap_forward, wrappers_of
+from bidroute.core.layer import RoutedLayer
+from bidroute.routes.route import AddedLayer, Addition, add_layer, unfuse
+from bidroute.runtimes.registry import RUNTIMES
+from bidroute.runtimes.runtime import Runtime, Stock, device_type
+from bidroute.runtimes.watch import Watch, checksum, unwatchable
+
+NAME = "runtime_record"
+_ROOM = 8192  # bytes, for a report and the notes
+_SERVING: PerThread[tuple[Served, Runtime | None]] = PerThread()
+_DERIVING = threading.RLock()
+
+
+class Served(Addition):
+    """Says in which runtime a model runs, and saves that with it. `set_runtime` makes one.
+
+    It is the child of a module that has no others, since a model may call all its own children.
+
+    Attributes:
+        runtime: A name in `RUNTIMES`.
+        depth: How many modules up the model is.
+        weights: The checksum of the weights that the runtime was chosen for.
+        own_notes: The runtime's `notes`.
+        report: What `speed_up` measured, as JSON can hold it.
+    """
+
+    settings = ("runtime",)
+
+    def __init__(
+        self,
+        runtime: str,
+        depth: int,
+        weights: int = 0,
+        own_notes: dict[str, Any] | None = None,
+        report: Any = None,
+    ) -> None:
+        super().__init__(_ROOM)
+        self.runtime, self.depth, self.weights = runtime, depth, weights
+        self.own_notes, self.report = own_notes or {}, report
+        self.derived = _Derived()
+        self._make_room()
+
+    def record(self) -> dict[str, Any]:
+        names = "runtime", "depth", "weights", "own_notes", "report"
+        return {name: getattr(self, name) for name in names}
+
+    def load_record(self, record: dict[str, Any]) -> None:
+        self.weights, self.report = record["weights"], record["report"]
+        self.own_notes, self.derived = record["own_notes"], _Derived()
+        self._make_room()
+
+    def _make_room(self) -> None:
+        """A loader makes no room, so all records are of one size unless a report is very long."""
+        self._move_record(self.device, _ROOM * (1 + len(json.dumps(self.report)) // (_ROOM - 1024)))
+
+    def scope(self, model: nn.Module, name: str) -> nn.Module:
+        """The module that it serves, if this one is at `name` in `model`."""
+        return model.get_submodule(".".join(name.split(".")[: -self.depth]))
+
+    def attach(self, model: nn.Module, name: str) -> None:
+        if (kind := RUNTIMES.get(self.runtime, Runtime)) is Runtime:
+            return
+        scope = self.scope(model, name)
+        added: dict[nn.Module, list[Any]] = {m: [Shortcut(m)] for m in kind.places(scope)}
+        for module in _entrances(scope):
+            added.setdefault(module, []).insert(0, Entrance(self, scope, module))
+        _rewrap(scope, added)
+
+    def detach(self, model: nn.Module, name: str) -> None:
+        _rewrap(self.scope(model, name), {})
+
+    def after_restore(self, model: nn.Module, name: str) -> None:
+        """Take in the routed layers that came after this one, and say if it cannot run here."""
+        self.attach(model, name)
+        scope = self.scope(model, name)
+        if self.runtime != Runtime.name and (reason := obstacle(self.runtime, scope)):
+            self._refuse(scope, reason)
+
+    @property
+    def failure(self) -> str | None:
+        """Why the runtime takes no calls, once one has been made."""
+        runtime = self.derived.runtime
+        return (
+            "no call reaches the model in eval mode, with autocast off"
+            if runtime is None
+            else runtime.failure
+        )
+
+    def take_over(self, other: Served) -> None:
+        """Keep what `other` has derived for the same model, at the same weights and settings."""
+        self.own_notes, self.derived = other.own_notes, other.derived
+        if (runtime := self.derived.runtime) is not None:
+            self.derived.watch = Watch(runtime.model, runtime.exports)
+
+    def serving(self, scope: nn.Module) -> Runtime | None:
+        """The runtime, if it may take a call that starts now."""
+        derived = self.derived
+        if in_own_precision() or not unobserved():
+            return None
+        if derived.fitting:
+            return derived.runtime
+        if torch.is_grad_enabled() or scope.training or torch.is_autocast_enabled(derived.device):
+            return None
+        if derived.watch is None or not derived.watch.holds:
+            with _DERIVING, torch.inference_mode(False), torch.no_grad():
+                self._derive(scope)
+        watch = derived.watch
+        return None if watch is None or watch.training else derived.runtime
+
+    def _derive(self, scope: nn.Module) -> None:
+        derived, device = self.derived, device_type(scope)
+        if derived.refused and device == derived.device:
+            return
+        if reason := obstacle(self.runtime, scope):
+            return self._refuse(scope, reason)
+        kind = RUNTIMES[self.runtime]
+        watch = Watch(scope, kind.exports)
+        if watch.weights != self.weights:
+            return self._refuse(
+                scope,
+                "the weights have changed since that was chosen. For the new ones, call "
+                f"bidroute.set_runtime(model, {self.runtime!r})",
+            )
+        if derived.watch is None or derived.watch.rest != watch.rest:
+            derived.runtime = kind(scope, self.own_notes)
+        derived.watch, derived.device, derived.refused = watch, device, False
+
+    def _refuse(self, scope: nn.Module, reason: str) -> None:
+        derived = self.derived
+        derived.watch = derived.runtime = None
+        derived.refused, derived.device = True, device_type(scope).replace("meta", "cpu")
+        warnings.warn(
+            f"The model runs in its own precision, and not in {self.runtime}: {reason}.",
+            stacklevel=1,
+        )
+
+    def extra_repr(self) -> str:
+        return self.runtime
+
+
+class _Derived:
+    """All that follows from the weights. A copy starts with none."""
+
+    watch: Watch | None = None
+    runtime: Runtime | None = None
+    device = "cpu"
+    refused = False  # on that device
+    fitting = False
+
+    def __reduce__(self) -> tuple[type[Self], tuple[()]]:
+        return type(self), ()
+
+
+class Entrance:
+    """Around the model, and each part of it that may be called alone, as an encoder is."""
+
+    def __init__(self, served: Served, scope: nn.Module, module: nn.Module) -> None:
+        self.served, self.scope, self.module = served, scope, module
+
+    def __call__(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or ((calls := _SERVING.values) and calls[-1][0] is self.served):
+            return stock(*args, **kwargs)
+        runtime = self.served.serving(self.scope)
+        calls.append((self.served, runtime))
+        try:
+            if runtime is None:
+                return stock(*args, **kwargs)
+            return runtime.enter(self.module, stock, args, kwargs)
+        finally:
+            calls.pop()
+
+
+class Shortcut:
+    """Around each of a runtime's places."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __call__(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or not (calls := _SERVING.values):
+            return stock(*args, **kwargs)
+        served, runtime = calls[-1]
+        learning = torch.is_grad_enabled() and not served.derived.fitting
+        if runtime is None or learning or in_dispatch_mode() or in_own_precision():
+            return stock(*args, **kwargs)
+        return runtime.run(self.module, stock, args, kwargs)
+
+
+def set_runtime[Model: nn.Module](model: Model, runtime: str) -> Model:
+    """Have `model` run in `runtime`, as `speed_up` does, but with nothing measured. Returns it.
+
+    The runtime takes calls in eval mode without gradients, until the weights change. It is saved
+    with the model. `compare` tells what it loses.
+
+    Args:
+        model: Any module, with routed layers or without.
+        runtime: `"torch"` for the model's own precision, `"torch-bf16"`, `"torch-fp16"`,
+            `"torch-int8"`, `"onnx"` or `"onnx-int8"`.
+
+    Examples:
+        >>> model = set_runtime(nn.Sequential(nn.Linear(64, 64)), "torch")
+        >>> list(model.state_dict())
+        ['0.weight', '0.bias']
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    if reason := obstacle(checks.choice("runtime", runtime, RUNTIMES), scope_of(model)):
+        raise ValueError(f"This model cannot run in {runtime}: {reason}.")
+    with ExitStack() as undo:
+        serve_in(model, runtime, undo)
+        undo.pop_all()
+    return model
+
+
+def serve_in(model: nn.Module, runtime: str, undo: ExitStack, report: Any = None) -> Served | None:
+    """`set_runtime`, until `undo` is closed. Without a new `report`, any earlier one stays."""
+    for name, old in served_in(model).items():
+        report, host = report or old.report, model.get_submodule(name.rpartition(".")[0])
+        old.detach(model, name)
+        delattr(host, NAME)
+        undo.callback(add_layer, model, name, old, ExitStack())
+    if runtime == Runtime.name and report is None:
+        return None
+    scope = scope_of(model)
+    name = f"{_host_in(scope)}.{NAME}".lstrip(".")
+    served = Served(runtime, name.count(".") + 1, report=report).to(next(scope.parameters()).device)
+    if runtime != Runtime.name:
+        served.weights = checksum(scope.parameters())
+        unfuse(scope, undo)
+    add_layer(scope, name, served, undo)
+    return served
+
+
+@contextmanager
+def fitting_in(model: nn.Module, runtime: str) -> Iterator[None]:
+    """Let a runtime that `learns` take every call, while only the bids' weights may change."""
+    with ExitStack() as undo:
+        if served := serve_in(model, runtime, undo):
+            assign(served.derived, "runtime", RUNTIMES[runtime](scope_of(model), {}), undo)
+            served.derived.fitting = True
+        yield
+
+
+def served_in(model: nn.Module) -> dict[str, Served]:
+    """By name. There is at most one, unless parts of `model` were given runtimes of their own."""
+    return {name: module for name, module in model.named_modules() if isinstance(module, Served)}
+
+
+def obstacle(runtime: str, scope: nn.Module) -> str | None:
+    """Why that runtime cannot serve `scope` here."""
+    if (kind := RUNTIMES.get(runtime)) is None:
+        return "this release of bidroute doesn't know it"
+    return None if kind is Runtime else kind.missing() or unwatchable(scope) or kind.obstacle(scope)
+
+
+def scope_of(model: nn.Module) -> nn.Module:
+    """The model, or the transformers model that is most of it, since only that one gets saved."""
+    inner = next((m for m in model.modules() if hasattr(type(m), "base_model_prefix")), model)
+    own, whole = (sum(p.numel() for p in each.parameters()) for each in (inner, model))
+    return inner if own > 0.9 * whole else model
+
+
+def _host_in(scope: nn.Module) -> str:
+    """A norm if there is one, which adapters and quantisers leave alone."""
+    routed = {m for r in scope.modules() if isinstance(r, RoutedLayer) for m in r.modules()}
+    ranks: dict[str, tuple[bool, bool, int]] = {
+        name: (module in routed, bool(children_of(module)), weight.ndim)
+        for name, module in scope.named_modules()
+        if (weight := next(module.parameters(recurse=False), None)) is not None
+    }
+    return min(ranks, key=ranks.__getitem__)
+
+
+def _entrances(scope: nn.Module) -> list[nn.Module]:
+    """`scope`, and the modules on the way from it to each list of blocks."""
+
+    def above_lists(module: nn.Module) -> list[nn.Module]:
+        if isinstance(module, nn.ModuleList | RoutedLayer):
+            return []
+        inner = [each for child in module.children() for each in above_lists(child)]
+        listed = any(isinstance(child, nn.ModuleList) for child in module.children())
+        return [module, *inner] if inner or listed else []
+
+    return list(dict.fromkeys([scope, *above_lists(scope)]))
+
+
+def _rewrap(scope: nn.Module, added: dict[nn.Module, list[Any]]) -> None:
+    """Put these wrappers in the place of any runtime's, inside those of the routes."""
+    for name, module in list(scope.named_modules()):
+        before = wrappers_of(module)
+        if module not in added and not any(isinstance(w, Entrance | Shortcut) for w in before):
+            continue
+        # A layer around its host's `forward` may have kept that, so it has to look again.
+        layers = {f"{name}.{n}".lstrip("."): m for n, m in module.named_children() if m in before}
+        for path, layer in layers.items():
+            assert isinstance(layer, AddedLayer)
+            layer.detach(scope, path)
+        others = [w for w in wrappers_of(module) if not isinstance(w, Entrance | Shortcut)]
+        own = added.get(module, [])
+        outer = [w for w in own if isinstance(w, Entrance)]
+        rewrap_forward(module, [*outer, *others, *own[len(outer) :]])
+        for path, layer in layers.items():
+            layer.attach(scope, path)
