@@ -69,7 +69,7 @@ def main(
 
     bidroute.hf.speed_up(x, samples[cut:], max_loss, time_limit=time_limit, **how)
 
-    if any(isinstance(m, bidroute.RoutedLayer) for m in getattr(x, "model", x).modules()):
+    if bidroute.report(x).chosen.route != "stock":
         x.save_pretrained(str(out / "model"))
         if processor is not None:
             processor.save_pretrained(out / "model")

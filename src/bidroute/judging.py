@@ -1,5 +1,5 @@
-"""What `compare` returns."""
+"""What `compare` and `report` return."""
 
-from bidroute.search.report import Comparison, Row
+from bidroute.search.report import Comparison, Gains, Row
 
-__all__ = ["Comparison", "Row"]
+__all__ = ["Comparison", "Gains", "Row"]

@@ -81,4 +81,4 @@ def _native(device: str, dtype: torch.dtype) -> bool:
         return any(map(torch.cpu.get_capabilities().get, _CAPABILITIES[dtype]))
     if device == "cuda" and dtype == torch.bfloat16:
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.amp.is_autocast_available(device)
+    return bool(torch.amp.is_autocast_available(device))

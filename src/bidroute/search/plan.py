@@ -22,6 +22,7 @@ _HELD, _HELD_TIME, _HELD_ITEMS = 1 / 3, 0.04, 40_000
 _HELD_ANSWERS = 1000, 4000  # samples, or tokens of a text
 # Fitting learns more from many small batches than from a few large ones.
 _STEPS, _FEWEST_STEPS, _STEP_ITEMS = 200, 8, 300
+_ENOUGH_SECONDS = 1.5  # to time a batch roughly
 _PASSES_A_STEP = 6.5  # in forward passes, with its share of what comes before and after the steps
 
 
@@ -72,9 +73,10 @@ class Workload(NamedTuple):
         cls, model: nn.Module, forward: Forward, answer: Forward, batches: list[Any]
     ) -> Workload:
         rows: list[int] = []
-        found, part, devices = [], None, devices_of(model)
+        found: list[tuple[float, ...]] = []
+        wholes, part, devices = [], None, devices_of(model)
         with Rejection():  # of a batch that is cut wrongly. This pass also warms the model up.
-            part = main_tensor(call_theirs(forward, model, _divided(batches[-1], 2)[0]))
+            part = main_tensor(call_theirs(forward, model, _divided(batches[0], 2)[0]))
 
         def note(_: nn.Module, args: tuple[Any, ...]) -> None:
             if args and isinstance(x := args[0], Tensor) and x.is_floating_point():
@@ -85,6 +87,8 @@ class Workload(NamedTuple):
                 if getattr(getattr(module, "weight", None), "ndim", 0) == 2:
                     hooks.enter_context(module.register_forward_pre_hook(note))
             for batch in batches:
+                if sum(each[-1] for each in found) > _ENOUGH_SECONDS:
+                    break
                 rows[:], start = [1], now(devices)
                 judged = whole = main_tensor(forward(model, batch))
                 judging = seconds = now(devices) - start
@@ -94,9 +98,10 @@ class Workload(NamedTuple):
                         iter(answers_in(answer(model, batch), "scores", None).values())
                     ).values
                     judging = now(devices) - start - seconds
+                wholes.append(whole)
                 found.append((seconds, most, _samples(batch), judged.shape[:-1].numel(), judging))
         divisible = False
-        if part is not None and part.ndim and part.shape == (first := whole[: len(part)]).shape:
+        if part is not None and part.ndim and part.shape == (first := wholes[0][: len(part)]).shape:
             divisible = mismatch(part, first) <= WHOLE_MODEL
         seconds, items, samples, answers, judging = map(fmean, zip(*found, strict=True))
         return cls(seconds, items, samples, max(answers, 1), judging, divisible)

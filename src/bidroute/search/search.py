@@ -68,6 +68,7 @@ class Search:
         self._states: dict[tuple[str, str], _State] = {}  # by route and runtime
         self._exports: dict[tuple[str, str], Served] = {}  # which take long to make again
         stock, sample = copy_sharing(model), data.sample(3)
+        sample.insert(0, sample.pop(len(sample) // 2))  # The most usual, if they are sorted.
         with torch.no_grad():
             self.workload = Workload.of(stock, trial.forward, trial.answer, sample)
             if trial.metric is None:

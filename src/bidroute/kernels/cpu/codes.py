@@ -137,16 +137,22 @@ tile_of_2, tile_of_4, tile_of_6 = map(_tile, (2, 4, 6))
 
 
 def _add_products(b: Builder, sums: Value, codes: Value, weights: Value) -> Value:
-    """Add four products to each word: to the whole of it, or with `SHORT_SUMS` two to each half."""
+    """Add four products to each word: to the whole of it, or with `SHORT_SUMS` two to each half.
+
+    This is assembly, since LLVM would reorder the instructions, and run out of registers.
+    """
+    operands, kinds = [sums, codes, weights], [_WORDS] * 3
     if VNNI:
-        return call(b, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", _WORDS, sums, codes, weights)
-    codes, weights = b.bitcast(codes, _BYTES), b.bitcast(weights, _BYTES)
-    if SHORT_SUMS:  # As assembly, since LLVM would reorder the sums, and run out of registers.
-        kind = ir.FunctionType(ir.LiteralStructType([_WORDS] * 2), [_WORDS, _BYTES, _BYTES])
+        text = f"{'{vex} ' * (LANES == 8)}vpdpbusd $3, $2, $0"
+        return b.asm(ir.FunctionType(_WORDS, kinds), text, "=v,0,v,v", operands, True)
+    if SHORT_SUMS:
+        kind = ir.FunctionType(ir.LiteralStructType([_WORDS] * 2), kinds)
         text = "vpmaddubsw $4, $3, $1\nvpaddw $1, $0, $0"
-        return b.extract_value(b.asm(kind, text, "=v,=v,0,v,v", [sums, codes, weights], True), 0)
+        return b.extract_value(b.asm(kind, text, "=v,=v,0,v,v", operands, True), 0)
     wide = ir.VectorType(_I32, 4 * LANES)  # So that any machine can test the callers.
-    products = b.mul(b.zext(codes, wide), b.sext(weights, wide))
+    products = b.mul(
+        b.zext(b.bitcast(codes, _BYTES), wide), b.sext(b.bitcast(weights, _BYTES), wide)
+    )
     for first in range(4):
         sums = b.add(sums, shuffle(b, products, range(first, 4 * LANES, 4)))
     return sums
