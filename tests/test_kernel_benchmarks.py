@@ -51,3 +51,10 @@ def test_a_published_model_is_timed_in_prefill_and_decoding(saved, capsys):
     assert cases(capsys.readouterr().out) == ["prefill of 8 tokens", "decoding one token"]
     models.int8_quality(name, text, count=2, length=8)
     assert cases(capsys.readouterr().out) == ["float32", "int8"]
+
+
+def test_int8_is_timed_beside_torchao(capsys):
+    import int8_rivals
+
+    int8_rivals.main(64, 1, ((1, 3),), compiled=False, seconds=0)
+    assert cases(capsys.readouterr().out) == ["1 × 3 tokens"]

@@ -124,3 +124,59 @@ def test_tokens_that_bid_reach_the_kernel_end_to_end(fused):
     bidroute.set_compute(set_runtime(model, "torch-int8"), 1)
     assert served(model, **batch)
     assert fused == [[0, *batch["attention_mask"].sum(1).cumsum(0).tolist()]] * 2
+
+
+class Windowed(Block):
+    def forward(self, x):
+        return super().forward(x.view(-1, min(x.shape[1], 16), 32)).view_as(x)
+
+
+class Gated(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gate", torch.ones(32))
+
+    def forward(self, x):
+        return super().forward(x) * self.gate
+
+
+def test_it_follows_the_length_an_attribute_and_a_buffer(fused):
+    windowed, plain, gated = (shaken(kind()) for kind in (Windowed, Block, Gated))
+    for length in 7, 64:
+        assert served(windowed, torch.randn(2, length, 32))
+    assert len(fused) == 1
+    x = torch.randn(2, 9, 32)
+    assert all(served(model, x) for model in (plain, gated))
+    plain.twist = "causal"
+    gated.gate[:16] = 0
+    assert all(served(model, x) for model in (plain, gated))
+    assert len(fused) == 2
+
+
+def test_an_adapter_that_is_off_at_first_is_not_lost():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["qkv"], init_lora_weights=False)
+    model, x = shaken(peft.get_peft_model(Block(), config)), torch.randn(2, 9, 32)
+    with model.disable_adapter():
+        assert served(model, x)
+    assert served(model, x)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested")
+@pytest.mark.parametrize(
+    "options",
+    [{"batch_first": True}, {"activation": "gelu", "norm_first": True, "bias": False}],
+)
+def test_torchs_own_encoder_is_fused_and_keeps_its_padding(options, fused):
+    def build():
+        return nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, **options), 2).eval()
+
+    model, x = shaken(build()), torch.randn(5, 5, 32)
+    hidden = torch.arange(5) >= torch.tensor([5, 2, 3, 1, 4])[:, None]
+    assert served(model, x)
+    assert served(model, x, src_key_padding_mask=hidden)
+    apart(model, x, nn.Transformer.generate_square_subsequent_mask(5))
+    assert len(fused) == 4
+    assert (
+        bidroute.restore(build(), model.state_dict()).use_nested_tensor == build().use_nested_tensor
+    )

@@ -1,6 +1,7 @@
 """What holds for every runtime that is put in place."""
 
 import copy
+import dataclasses
 import io
 import threading
 import warnings
@@ -84,7 +85,8 @@ CHANGES = {
     "a new parameter": lambda m: setattr(m[0], "bias", nn.Parameter(torch.ones(96))),
     "a new layer": lambda m: m.__setitem__(2, nn.Linear(96, 32).eval()),
     "swapped rows": lambda m: m[0].weight.data.copy_(m[0].weight.data.flip(0)),
-    "a load": lambda m: m.load_state_dict(mlp().state_dict(), strict=False),
+    "another view": lambda m: setattr(m[0].weight, "data", m[0].weight.data.view(32, 96).T),
+    "a load": lambda m: m.load_state_dict(mlp().state_dict()),
 }
 
 
@@ -97,6 +99,8 @@ def test_after_a_change_of_the_weights_it_runs_in_its_own_precision(runtime, cha
     with pytest.warns(UserWarning, match="weights have changed"):
         assert apart(model, x) == 0
     assert apart(model, x) == 0
+    with pytest.raises(ValueError, match="weights have changed"):
+        bidroute.compare(model, [x])
     assert served(set_runtime(model, runtime), x)
 
 
@@ -251,6 +255,10 @@ def test_a_file_serves_the_models_calls_at_any_budget_and_leaves_it_the_rest(cap
         assert usage.compute < 1
         with model.pooler.register_forward_hook(lambda *_: None):
             assert apart(model, **batch) == 0
+    model.config.output_hidden_states = True
+    with pytest.warns(UserWarning, match="config has changed"):
+        assert apart(model, **batch) == 0
+    model.config.output_hidden_states = False
     with pytest.warns(UserWarning, match="other arguments"):
         assert apart(model, **batch, output_hidden_states=True) == 0
     model.pooler.dense.weight.detach().numpy()
@@ -281,3 +289,34 @@ def test_a_model_that_cannot_be_exported_runs_in_torch_and_says_so():
 
     with pytest.warns(UserWarning, match="cannot be exported"):
         assert apart(set_runtime(Branching(32, 32).eval(), "onnx"), torch.ones(4, 32)) == 0
+
+
+def test_it_comes_back_with_the_weights():
+    model, x = set_runtime(mlp(), "torch-int8"), torch.randn(9, 32)
+    model[0].weight.data.neg_()
+    with pytest.warns(UserWarning, match="weights have changed"):
+        assert apart(model, x) == 0
+    model[0].weight.data.neg_()
+    assert served(model, x)
+
+
+def test_upcycling_sees_the_models_own_precision_and_a_part_gets_no_runtime_of_its_own():
+    model = set_runtime(bert(), "torch-int8")
+    with pytest.raises(ValueError, match="Pass the whole model"):
+        set_runtime(model.bert, "torch")
+    bidroute.upcycle(model, [text()], num_experts=4, target_compute=0.5)
+    assert any(isinstance(module, bidroute.MixtureOfExperts) for module in model.modules())
+
+
+def test_a_dataclass_comes_back_in_float32():
+    result = dataclasses.make_dataclass("Result", ["y"], frozen=True)
+
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return result([super().forward(x)])
+
+    with torch.no_grad():
+        assert (
+            set_runtime(Model(mlp()).eval(), "torch-bf16")(torch.ones(2, 32)).y[0].dtype
+            == torch.float32
+        )

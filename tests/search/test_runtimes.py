@@ -156,3 +156,14 @@ def test_auctions_that_take_longer_than_they_save_are_given_up_for_good():
     first, second = usage.layers.values()
     assert torch.equal(first.won, second.won)
     assert first.won.sum() < first.items
+
+
+def test_a_runtime_that_the_models_code_rejects_is_left_out(clock, said):
+    class Strict(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).masked_fill(x > 9, torch.finfo(x.dtype).min)
+
+    clock.overhead = lambda _: 100
+    model = speed_up(Strict(mlp()), vectors(), runtime=IN_TORCH, kind="scores")
+    assert report(model).chosen.runtime == "torch-int8"
+    assert "Left out torch-bf16: the model raises" in said.text

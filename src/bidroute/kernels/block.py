@@ -10,6 +10,8 @@ from bidroute.kernels.activations import ACTIVATIONS
 
 type Affine = tuple[Tensor, Tensor]  # a weight and a bias
 
+LARGEST_HEAD = 256  # features, which one panel of a product holds
+
 
 class BlockWeights(NamedTuple):
     """Unordered attention and then an MLP, each with a residual and a layer norm."""

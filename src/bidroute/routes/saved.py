@@ -86,7 +86,9 @@ def rebuild(model: nn.Module, state_dict: State, undo: ExitStack) -> dict[str, T
     found = records.read_all(state)
     if not found:
         raise ValueError("This state_dict has no routed layers. Load it with load_state_dict.")
-    unfuse(model, undo)
+    kinds = map(saved_kind, found.values())
+    if any(issubclass(kind, RoutedLayer) or not issubclass(kind, Addition) for kind in kinds):
+        unfuse(model, undo)
     for name, record in sorted(found.items(), key=_outer_first):
         kind, parent = saved_kind(record), name.rpartition(".")[0]
         origin = (

@@ -10,9 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 from bidroute._torch import tree_leaves
 from bidroute._utils.rejections import call_theirs
-from bidroute.kernels.activations import ACTIVATIONS, activation_between
-from bidroute.kernels.block import Affine, BlockWeights
+from bidroute.kernels.activations import activation_between
+from bidroute.kernels.block import LARGEST_HEAD, Affine, BlockWeights
 
+_ATTENTION = "scaled_dot_product_attention"
 # These move numbers, or treat each by itself and smoothly, so a few tokens show what they do.
 _PLAIN = {
     *("__get__", "size", "dim", "view", "reshape", "transpose", "permute", "contiguous", "flatten"),
@@ -30,9 +31,8 @@ _PLAIN = {
         "to",
     ),
     *("gelu", "relu", "silu", "sigmoid", "tanh", "linear", "layer_norm"),
-    "scaled_dot_product_attention",
+    _ATTENTION,
 }
-_LARGEST_HEAD = 256  # features, which one panel of a product holds
 
 
 class _Product(NamedTuple):
@@ -47,11 +47,17 @@ class BlockTrace(TorchFunctionMode):
     Args:
         unread: Arguments that it must not touch.
         mask: The one that only attention may get.
+        dry: Whether to skip the products, and give zeros in their place.
+
+    Attributes:
+        steps: Each operator's name and float arguments, which must not depend on the length.
     """
 
-    def __init__(self, unread: list[Tensor], mask: Tensor | None) -> None:
+    def __init__(self, unread: list[Tensor], mask: Tensor | None, dry: bool = False) -> None:
         super().__init__()
         self._unread, self._mask, self.plain = unread, mask, True
+        self._dry = dry
+        self.steps: list[tuple[Any, ...]] = []
         self._products: list[_Product] = []
         self._norms: list[tuple[Affine, float]] = []
         self._attentions: list[tuple[list[Tensor], float]] = []
@@ -59,18 +65,27 @@ class BlockTrace(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        out, name = call_theirs(func, *args, **kwargs), func.__name__
-        forbidden = (
-            self._unread
-            if name == "__get__" or func is F.scaled_dot_product_attention
-            else [*self._unread, self._mask]
-        )
-        touched = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
-        self.plain &= name in _PLAIN and not any(t is each for t in touched for each in forbidden)
+        kwargs, name = kwargs or {}, func.__name__
+        given = tree_leaves((args, kwargs))
+        if self._dry and name == "linear" and len(args) > 1:
+            out = args[0].new_zeros(*args[0].shape[:-1], len(args[1]))
+        elif self._dry and name == _ATTENTION and args:
+            out = torch.zeros_like(args[0])
+        else:
+            out = call_theirs(func, *args, **kwargs)
+        forbidden = self._unread if name in ("__get__", _ATTENTION) else [*self._unread, self._mask]
+        touched = any(t is each for t in given if t is not None for each in forbidden)
+        self.plain &= name in _PLAIN and not touched
+        if name != "__get__":
+            self.steps.append((name, *(each for each in given if isinstance(each, float))))
         if note := getattr(self, f"_note_{name}", None):
             note(out, *args, **kwargs)
         return out
+
+    @property
+    def attended(self) -> list[int]:
+        """How many tokens each query, key and value of attention had."""
+        return [each.shape[-2] for inputs, _ in self._attentions for each in inputs]
 
     def _note_linear(self, y: Tensor, input: Tensor, weight: Tensor, bias: Any = None) -> None:
         shift = weight.new_zeros(len(weight)) if bias is None else bias
@@ -121,39 +136,43 @@ class BlockTrace(TorchFunctionMode):
 
     def weights(self, x: Tensor) -> BlockWeights | None:
         """Those of the usual block that this would be, if its input was `x`."""
-        if len(self._products) not in (4, 6) or (len(self._norms), len(self._attentions)) != (2, 1):
+        counts = len(self._products), len(self._norms), len(self._attentions)
+        if not self.plain or counts not in ((4, 2, 1), (6, 2, 1)):
             return None
         (*firsts, out, up, down), ((inputs, scale),) = self._products, self._attentions
-        if inputs[0].ndim != 4 or any(t.shape != inputs[0].shape for t in inputs):
+        if inputs[0].ndim != 4:
             return None
-        (_, heads, _, size), dim = inputs[0].shape, x.shape[2]
-        if any(each.y.shape != (*x.shape[:2], 3 * heads * size // len(firsts)) for each in firsts):
-            return None
-        columns = (
-            [each.y.flatten(0, 1).T for each in firsts],
-            *zip(*(each.layer for each in firsts), strict=True),
-        )
-        thirds = list(zip(*(torch.cat(list(each)).chunk(3) for each in columns), strict=True))
-        qkv = []
-        for given, factor in zip(inputs, (scale, 1, 1), strict=True):
-            wanted = given.transpose(1, 2).flatten().float()
-            if len(wanted) != thirds[0][0].numel():
-                return None
-            y, weight, bias = max(
-                thirds,
-                key=lambda t: float(F.cosine_similarity(t[0].T.flatten().float(), wanted, 0)),
-            )
-            factor *= float(wanted.norm() / y.float().norm())  # Some blocks scale the queries.
-            qkv.append((weight.float() * factor, bias.float() * factor))
-        activation = activation_between(up.y, down.x)
-        shapes = [each.layer[0].shape for each in (out, up, down)]
-        if activation is None or ACTIVATIONS[activation].gated or size > _LARGEST_HEAD:
-            return None
-        if shapes != [(dim, heads * size), (shapes[1][0], dim), (dim, shapes[1][0])]:
-            return None
-        weight, bias = (torch.cat(each) for each in zip(*qkv, strict=True))
+        (samples, tokens, dim), (_, heads, _, size) = x.shape, inputs[0].shape
+        inner, hidden = heads * size, up.y.shape[-1]
+        widths = [(dim, 3 * inner // len(firsts))] * len(firsts)
+        widths += [(inner, dim), (dim, hidden), (hidden, dim)]
+        found = [(each.x.shape, each.y.shape) for each in self._products]
         norms, epsilons = zip(*self._norms, strict=True)
-        if weight.shape[1] != dim or any(norm[0].shape != (dim,) for norm in norms):
+        activation = activation_between(up.y, down.x)
+        if (
+            found != [((samples, tokens, a), (samples, tokens, b)) for a, b in widths]
+            or any(each.shape != (samples, heads, tokens, size) for each in inputs)
+            or any(weight.shape != (dim,) for weight, _ in norms)
+            or size > LARGEST_HEAD
+            or activation is None
+        ):
             return None
-        layers = (weight, bias), out.layer, up.layer, down.layer
+        layers = _in_order(firsts, inputs, scale), out.layer, up.layer, down.layer
         return BlockWeights(*layers, norms, epsilons, heads, activation, firsts[0].x is not x)
+
+
+def _in_order(products: list[_Product], inputs: list[Tensor], scale: float) -> Affine:
+    """One layer for queries, keys and values, from the `products` behind those `inputs`."""
+    outputs = torch.cat([each.y for each in products], 2).float().chunk(3, 2)
+    weights, biases = (
+        torch.cat([each.layer[part] for each in products]).float().chunk(3) for part in (0, 1)
+    )
+    parts = []
+    for given, factor in zip(inputs, (scale, 1, 1), strict=True):
+        wanted = given.transpose(1, 2).flatten().float()
+        likeness = [float(F.cosine_similarity(y.flatten(), wanted, 0)) for y in outputs]
+        third = likeness.index(max(likeness))
+        factor *= float(wanted.norm() / outputs[third].norm())  # Some blocks scale their queries.
+        parts.append((weights[third] * factor, biases[third] * factor))
+    weight, bias = map(torch.cat, zip(*parts, strict=True))
+    return weight, bias

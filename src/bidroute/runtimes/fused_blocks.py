@@ -2,12 +2,15 @@
 
 No model is known by its name. A block is run once on made-up tokens while its operators are noted.
 If they are only those of the usual block, its weights are read from them, and a plain reference
-with those weights must give the block's own output.
+with those weights must give the block's own output. A longer sample than any before must not
+change the operators.
 """
 
 import contextvars
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +24,9 @@ from bidroute.core.layer import RoutedLayer
 from bidroute.core.packed import PackedMask
 from bidroute.kernels.block import reference
 from bidroute.runtimes.block_trace import BlockTrace
+from bidroute.runtimes.watch import Attributes
 
-_SAMPLES, _TOKENS, _MOST_FORMS = 2, 7, 16
+_SAMPLES, _TOKENS, _MOST_TRACES = 2, 7, 16
 
 
 def may_be_a_block(module: nn.Module) -> bool:
@@ -37,24 +41,33 @@ def _parts(module: nn.Module) -> list[nn.Module]:
     return [part for child in own for part in child.modules()]
 
 
-class _Form(NamedTuple):
+@dataclass
+class _Form:
     """What a block does with one set of arguments."""
 
     kernel: Any
     rest: tuple[None, ...] | None  # what follows the tokens, if it returns a tuple
+    steps: list[Any]  # as in a `BlockTrace`
+    longest: int  # the most tokens for which it is known to take those steps
 
 
 class FusedBlock:
     """A function of a block's arguments. It gives None for a call that the kernel cannot make."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module, parts = module, _parts(module)
+        self._module, self._parts = module, _parts(module)
+        every = [module, *self._parts]
         self._names = list(arguments_of(type(module).forward))[1:]
-        self._hooks = [hooks_of(m, before=side) for m in (None, *parts) for side in (True, False)]
-        self._config = next((m.config for m in (module, *parts) if "config" in vars(m)), None)
-        routed = any(isinstance(part, RoutedLayer) for part in parts)
-        self._altered = routed or any(map(is_patched, (module, *parts)))
+        self._hooks = [
+            hooks_of(m, before=side) for m in (None, *self._parts) for side in (True, False)
+        ]
+        self._altered = any(
+            isinstance(m, RoutedLayer) or is_patched(m) or hasattr(m, "adapter_layer_names")
+            for m in every
+        )
+        self._attributes = Attributes(every)
         self._forms: dict[Any, _Form | None] = {}
+        self._traces = 0
         self._kernel: tuple[Tensor, Any] | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -64,48 +77,43 @@ class FusedBlock:
         x = named.pop(self._names[0], None)
         if type(x) is not Tensor or x.is_nested or x.ndim != 3 or not x.is_cpu or not x.numel():
             return None
-        if self._looked_into() or not unobserved() or (key := _key(x, named)) is None:
-            return None
-        if key not in self._forms:
-            if len(self._forms) >= _MOST_FORMS:
-                return None
-            self._forms[key] = contextvars.Context().run(self._form, x, named)
-        if (form := self._forms[key]) is None:
+        if self._looked_into() or not unobserved() or (form := self._form(x, named)) is None:
             return None
         mask = named.get(_mask_name(named))
-        if (layout := _layout(mask, *x.shape[:2])) is None:
+        if (layout := layout_of(mask, *x.shape[:2])) is None:
+            return None
+        longest = max(stop - start for start, stop in pairwise(layout[0]))
+        if longest > form.longest and not self._extends(form, x, named, 2 * longest):
             return None
         y = form.kernel(x.float().contiguous(), *layout).to(x.dtype)
+        if isinstance(mask, PackedMask):
+            mask.used = True
         return y if form.rest is None else (y, *form.rest)
 
     def _looked_into(self) -> bool:
-        """Whether a hook inside it must run. transformers' own only serve `output_attentions`."""
-        if getattr(self._config, "output_attentions", False):
-            return True
+        """Whether a hook inside it must run. transformers' own only wait for attention maps."""
         return any(self._hooks) and any(
             not (getattr(hook, "__module__", None) or "").startswith("transformers.")
             for table in self._hooks
             for hook in table.values()
         )
 
-    def _form(self, like: Tensor, named: dict[str, Any]) -> _Form | None:
+    def _form(self, x: Tensor, named: dict[str, Any]) -> _Form | None:
+        if not self._attributes.holds:
+            self._attributes, self._forms = Attributes([self._module, *self._parts]), {}
+        if (key := _key(x, named)) is None:
+            return None
+        if key not in self._forms and self._traces < _MOST_TRACES:
+            self._traces += 1
+            self._forms[key] = self._recognised(x, named)
+        return self._forms.get(key)
+
+    def _recognised(self, like: Tensor, named: dict[str, Any]) -> _Form | None:
         from bidroute.kernels.cpu.int8_block import Int8Block
 
-        draw = torch.Generator().manual_seed(0)
-        x = torch.randn(_SAMPLES, _TOKENS, like.shape[2], generator=draw, device="cpu").to(
-            like.dtype
-        )
-        bias, name = None, _mask_name(named)
-        if name:
-            bias = torch.randn(_SAMPLES, 1, 1, _TOKENS, generator=draw, device="cpu").to(like.dtype)
-            named = named | {name: bias}
-        trace = BlockTrace(
-            [t for t in named.values() if isinstance(t, Tensor) and t is not bias], bias
-        )
-        with Rejection() as rejection, own_precision(), trace:
-            out = call_theirs(type(self._module).forward, self._module, x, **named)
-        if rejection or not trace.plain:
+        if (found := self._trace(like, named, _SAMPLES, _TOKENS)) is None:
             return None
+        trace, x, bias, out = found
         y, *rest = out if type(out) is tuple else (out,)
         weights = trace.weights(x)
         if weights is None or not isinstance(y, Tensor) or any(each is not None for each in rest):
@@ -116,7 +124,44 @@ class FusedBlock:
         unmasked = reference(weights, x, None)
         if self._kernel is None or mismatch(unmasked, self._kernel[0]) >= 1:
             self._kernel = unmasked, Int8Block(weights)
-        return _Form(self._kernel[1], tuple(rest) if type(out) is tuple else None)
+        after = tuple(rest) if type(out) is tuple else None
+        return _Form(self._kernel[1], after, trace.steps, _TOKENS)
+
+    def _extends(self, form: _Form, like: Tensor, named: dict[str, Any], tokens: int) -> bool:
+        """Whether the block takes the same steps for so many `tokens`. A window would not."""
+        found = self._trace(like, named, 1, tokens, dry=True)
+        if found and (found[0].steps, found[0].attended) == (form.steps, [tokens] * 3):
+            form.longest = tokens
+            return True
+        self._altered = True
+        return False
+
+    def _trace(
+        self, like: Tensor, named: dict[str, Any], samples: int, tokens: int, dry: bool = False
+    ) -> tuple[BlockTrace, Tensor, Tensor | None, Any] | None:
+        """The trace of a made-up call, with its tokens, its bias and its output."""
+        draw = torch.Generator().manual_seed(0)
+
+        def made_up(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=draw, device="cpu").to(like.dtype)
+
+        x, bias = made_up(samples, tokens, like.shape[2]), None
+        if name := _mask_name(named):
+            named = named | {name: (bias := made_up(samples, 1, 1, tokens))}
+        # Only parameters are watched for changes, so the block may read no other tensor.
+        modules = self._module, *self._parts
+        others = (t for m in modules for t in (*vars(m).values(), *m.buffers(recurse=False)))
+        unread = [t for t in (*named.values(), *others) if isinstance(t, Tensor) and t is not bias]
+        trace, forward = BlockTrace(unread, bias, dry), type(self._module).forward
+
+        def run() -> Any:
+            with own_precision(), trace:
+                return call_theirs(forward, self._module, x, **named)
+
+        with Rejection() as rejection:  # In a context of its own, it adds nothing to the output.
+            out = contextvars.Context().run(run)
+        usable = not rejection and trace.plain and self._attributes.holds
+        return (trace, x, bias, out) if usable else None
 
 
 def _key(x: Tensor, named: dict[str, Any]) -> Any:
@@ -140,10 +185,9 @@ def _mask_name(named: dict[str, Any]) -> str:
     return next((name for name, value in named.items() if _is_mask(value)), "")
 
 
-def _layout(mask: Any, samples: int, length: int) -> tuple[Any, Tensor | None] | None:
+def layout_of(mask: Any, samples: int, length: int) -> tuple[Any, Tensor | None] | None:
     """The samples' edges, and a bias for each token. None if the mask says more than that."""
     if isinstance(mask, PackedMask):
-        mask.used = True
         return mask.edges, mask.bias.float()
     edges = range(0, samples * length + 1, length)
     if mask is None:

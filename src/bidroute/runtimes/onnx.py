@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 
 from bidroute._torch import tree_flatten
 from bidroute._utils.hooks import watched
@@ -19,6 +20,7 @@ from bidroute._utils.wrappers import positional_names
 from bidroute.core.context import SamplePrices, at_prices
 from bidroute.core.layer import RoutedLayer
 from bidroute.runtimes.runtime import Runtime, Stock
+from bidroute.runtimes.watch import Attributes
 
 _EXTRA = "onnx", "onnx_ir", "onnxscript", "onnxruntime"
 
@@ -39,6 +41,8 @@ class Onnx(Runtime):
         self._priced = {m.context: m.auction for m in self._layers if m.auction is not None}
         self._session: Any = None
         self._output: Any = None  # how the file's tensors make up the model's output
+        self._attributes = Attributes(self._parts)
+        self._unexportable: str | None = None
         self._exporting = threading.Lock()
 
     @classmethod
@@ -62,7 +66,7 @@ class Onnx(Runtime):
         return product_pace(rows, cls.int8)
 
     def enter(self, module: nn.Module, stock: Stock, args: Any, kwargs: Any) -> Any:
-        if module is not self.model or self.failure or (prices := self._prices()) is None:
+        if module is not self.model or (prices := self._prices()) is None:
             return stock(*args, **kwargs)
         extra = args[len(self._names) :]
         named = dict(zip(self._names, args, strict=False)) | kwargs
@@ -78,18 +82,21 @@ class Onnx(Runtime):
             )
         places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         batch = {"input": [leaves[index] for index in places], "price": prices}
+        if not self._attributes.holds:
+            reason = "an attribute or the config has changed. Call bidroute.set_runtime again"
+            return self._leave(reason, stock, args, kwargs)
         if self._session is None:
             with self._exporting:
-                if self._session is None:
+                if self._session is None and not self._unexportable:
                     self._export(spec, leaves, places, batch)
-        if self.failure:
-            return self._leave(self.failure, stock, args, kwargs)
+        if self._unexportable:
+            return self._leave(self._unexportable, stock, args, kwargs)
         with Rejection() as rejection:
             tensors = iter(self._session(batch))
         if rejection:  # The model's own call has the answer, or the better error.
             output = stock(*args, **kwargs)
             return self._leave("the file refuses inputs like these", lambda: output, (), {})
-        spec, constants = self._output
+        self.failure, (spec, constants) = None, self._output
         return spec.unflatten([next(tensors) if each is Tensor else each for each in constants])
 
     def _prices(self) -> list[Tensor] | None:
@@ -118,15 +125,20 @@ class Onnx(Runtime):
         def forward(_: nn.Module, batch: Any) -> tuple[Tensor, ...]:
             given = dict(zip(places, batch["input"], strict=True))
             args, kwargs = spec.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)])
+            attributes = Attributes(model.modules())
             with at_prices(dict(zip(contexts, batch["price"], strict=True))):
                 found, own = tree_flatten(call_theirs(model, *args, **kwargs))
+            if not is_exporting() and not attributes.holds:
+                raise InputError("its forward sets attributes, which a file would not")
             if not all(isinstance(each, Tensor | None) for each in found):
                 raise InputError("its output holds more than tensors, such as a cache")
             self._output = self._output or (own, [None if t is None else Tensor for t in found])
             return tuple(each for each in found if each is not None)
 
         if None in self.notes["form"] or not places:
-            self.failure = "its arguments must be tensors, with numbers or strings beside them"
+            self._unexportable = (
+                "its arguments must be tensors, with numbers or strings beside them"
+            )
             return
         say(f"Exporting the model for {self.name}")
         with TemporaryDirectory() as folder, torch.inference_mode(False), Rejection() as rejection:
@@ -136,9 +148,10 @@ class Onnx(Runtime):
                 path = onnx.export(model, example, Path(folder, "model.onnx"), **options)
             self._session = onnx.Session(path)
         if rejection:
-            self.failure = f"it cannot be exported: {str(rejection.error).splitlines()[0]}"
+            self._unexportable = f"it cannot be exported: {str(rejection.error).splitlines()[0]}"
 
     def _leave(self, reason: str, stock: Stock, args: Any, kwargs: Any) -> Any:
+        self.failure = reason
         warnings.warn(f"A call runs in PyTorch, and not in {self.name}: {reason}.", stacklevel=1)
         return stock(*args, **kwargs)
 

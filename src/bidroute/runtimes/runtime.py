@@ -26,7 +26,7 @@ class Runtime:
         exports: Whether it runs an exported graph. That takes long to make, and holds buffers too.
         learns: Whether it passes gradients to its inputs, so that bids can be fitted in it.
         notes: What it has saved with the model. It may add to them what JSON can hold.
-        failure: Why it takes no calls after all, once that has turned out.
+        failure: Why it has left the last call to PyTorch, unless the caller asked for that.
     """
 
     name: ClassVar[str] = "torch"

@@ -21,8 +21,9 @@ from bidroute._utils import checks
 from bidroute._utils.passes import in_own_precision, unobserved
 from bidroute._utils.threads import PerThread
 from bidroute._utils.wrappers import assign, rewrap_forward, wrappers_of
+from bidroute.checkpoint.records import KEY
 from bidroute.core.layer import RoutedLayer
-from bidroute.routes.route import AddedLayer, Addition, add_layer, unfuse
+from bidroute.routes.route import AddedLayer, Addition, add_layer
 from bidroute.runtimes.registry import RUNTIMES
 from bidroute.runtimes.runtime import Runtime, Stock, device_type
 from bidroute.runtimes.watch import Watch, checksum, unwatchable
@@ -71,6 +72,11 @@ class Served(Addition):
         self.own_notes, self.derived = record["own_notes"], _Derived()
         self._make_room()
 
+    def _before_loading(self, state: dict[str, Any], prefix: str) -> None:
+        if prefix + KEY not in state:  # A stock checkpoint loads too. The checksum then decides.
+            state |= self.state_dict(prefix=prefix)
+        super()._before_loading(state, prefix)
+
     def _make_room(self) -> None:
         """A loader makes no room, so all records are of one size unless a report is very long."""
         self._move_record(self.device, _ROOM * (1 + len(json.dumps(self.report)) // (_ROOM - 1024)))
@@ -100,13 +106,10 @@ class Served(Addition):
 
     @property
     def failure(self) -> str | None:
-        """Why the runtime takes no calls, once one has been made."""
-        runtime = self.derived.runtime
-        return (
-            "no call reaches the model in eval mode, with autocast off"
-            if runtime is None
-            else runtime.failure
-        )
+        """Why the runtime has left a call to the model's own precision, once one has been made."""
+        if (runtime := self.derived.runtime) is not None:
+            return runtime.failure
+        return self.derived.refusal or "no call reaches the model in eval mode"
 
     def take_over(self, other: Served) -> None:
         """Keep what `other` has derived for the same model, at the same weights and settings."""
@@ -121,18 +124,23 @@ class Served(Addition):
             return None
         if derived.fitting:
             return derived.runtime
-        if torch.is_grad_enabled() or scope.training or torch.is_autocast_enabled(derived.device):
+        if torch.is_grad_enabled() or scope.training:
             return None
+        if derived.refusal:
+            # The cause may pass, but looking is slow, so the pauses between looks double.
+            derived.refused_calls += 1
+            if derived.refused_calls.bit_count() > 1 and device_type(scope) == derived.device:
+                return None
         if derived.watch is None or not derived.watch.holds:
             with _DERIVING, torch.inference_mode(False), torch.no_grad():
                 self._derive(scope)
         watch = derived.watch
-        return None if watch is None or watch.training else derived.runtime
+        if watch is None or watch.training or torch.is_autocast_enabled(derived.device):
+            return None
+        return derived.runtime
 
     def _derive(self, scope: nn.Module) -> None:
         derived, device = self.derived, device_type(scope)
-        if derived.refused and device == derived.device:
-            return
         if reason := obstacle(self.runtime, scope):
             return self._refuse(scope, reason)
         kind = RUNTIMES[self.runtime]
@@ -145,12 +153,15 @@ class Served(Addition):
             )
         if derived.watch is None or derived.watch.rest != watch.rest:
             derived.runtime = kind(scope, self.own_notes)
-        derived.watch, derived.device, derived.refused = watch, device, False
+        derived.watch, derived.device, derived.refusal = watch, device, None
 
     def _refuse(self, scope: nn.Module, reason: str) -> None:
         derived = self.derived
         derived.watch = derived.runtime = None
-        derived.refused, derived.device = True, device_type(scope).replace("meta", "cpu")
+        derived.device = device_type(scope)
+        if reason == derived.refusal:
+            return
+        derived.refusal, derived.refused_calls = reason, 0
         warnings.warn(
             f"The model runs in its own precision, and not in {self.runtime}: {reason}.",
             stacklevel=1,
@@ -166,7 +177,8 @@ class _Derived:
     watch: Watch | None = None
     runtime: Runtime | None = None
     device = "cpu"
-    refused = False  # on that device
+    refusal: str | None = None  # why there is no runtime
+    refused_calls = 0
     fitting = False
 
     def __reduce__(self) -> tuple[type[Self], tuple[()]]:
@@ -236,6 +248,10 @@ def set_runtime[Model: nn.Module](model: Model, runtime: str) -> Model:
 
 def serve_in(model: nn.Module, runtime: str, undo: ExitStack, report: Any = None) -> Served | None:
     """`set_runtime`, until `undo` is closed. Without a new `report`, any earlier one stays."""
+    inside = set(model.modules())
+    outer = (w for m in inside for w in wrappers_of(m) if isinstance(w, Entrance))
+    if any(entrance.scope not in inside for entrance in outer):
+        raise ValueError("This is a part of a model that has a runtime. Pass the whole model.")
     for name, old in served_in(model).items():
         report, host = report or old.report, model.get_submodule(name.rpartition(".")[0])
         old.detach(model, name)
@@ -248,7 +264,6 @@ def serve_in(model: nn.Module, runtime: str, undo: ExitStack, report: Any = None
     served = Served(runtime, name.count(".") + 1, report=report).to(next(scope.parameters()).device)
     if runtime != Runtime.name:
         served.weights = checksum(scope.parameters())
-        unfuse(scope, undo)
     add_layer(scope, name, served, undo)
     return served
 
@@ -279,7 +294,7 @@ def scope_of(model: nn.Module) -> nn.Module:
     """The model, or the transformers model that is most of it, since only that one gets saved."""
     inner = next((m for m in model.modules() if hasattr(type(m), "base_model_prefix")), model)
     own, whole = (sum(p.numel() for p in each.parameters()) for each in (inner, model))
-    return inner if own > 0.9 * whole else model
+    return inner if own > 0.9 * whole or hasattr(type(model), "save_pretrained") else model
 
 
 def _host_in(scope: nn.Module) -> str:

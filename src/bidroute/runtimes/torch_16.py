@@ -1,12 +1,13 @@
 """The runtimes "torch-bf16" and "torch-fp16": autocast, with weights that are cast only once."""
 
 import copy
+from dataclasses import fields, is_dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from bidroute._torch import parameters_of, tree_map_only
+from bidroute._torch import parameters_of, tree_map
 from bidroute.runtimes.runtime import Runtime, Stock, device_type, has_own_weight, linear_weight
 
 # Autocast alone would run some of these in float32, and cast to and fro around them.
@@ -45,7 +46,17 @@ class _Torch16(Runtime):
     def enter(self, module: nn.Module, stock: Stock, args: Any, kwargs: Any) -> Any:
         with torch.autocast(self._device, self.dtype):
             output = stock(*args, **kwargs)
-        return tree_map_only(Tensor, lambda t: t.float() if t.dtype == self.dtype else t, output)
+        return tree_map(self._widened, output)
+
+    def _widened(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.float() if leaf.dtype == self.dtype else leaf
+        if is_dataclass(leaf) and not isinstance(leaf, type):  # torch's trees don't enter one.
+            leaf = copy.copy(leaf)
+            for field in fields(leaf):
+                value = tree_map(self._widened, getattr(leaf, field.name))
+                object.__setattr__(leaf, field.name, value)
+        return leaf
 
     def run(self, module: nn.Module, stock: Stock, args: Any, kwargs: Any) -> Any:
         twin = self._twins.get(module)
@@ -80,5 +91,5 @@ def _native(device: str, dtype: torch.dtype) -> bool:
     if device == "cpu":
         return any(map(torch.cpu.get_capabilities().get, _CAPABILITIES[dtype]))
     if device == "cuda" and dtype == torch.bfloat16:
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.amp.is_autocast_available(device))
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return torch.amp.is_autocast_available(device)

@@ -12,6 +12,7 @@ from bidroute.experts import FeedForwardExperts
 from bidroute.kernels import cpu
 from bidroute.runtimes.fused_blocks import FusedBlock, may_be_a_block
 from bidroute.runtimes.runtime import Runtime, Stock, linear_weight
+from bidroute.runtimes.torch_layers import FusedTorchLayer
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 
@@ -46,6 +47,7 @@ class TorchInt8(Runtime):
             module
             for name, module in model.named_modules()
             if isinstance(module, FeedForwardExperts)
+            or type(module) is nn.TransformerEncoderLayer
             or may_be_a_block(module)
             # A published MoE model's router picks experts by small differences.
             or (linear_weight(module) is not None and not {"router", "gate"} & {*name.split(".")})
@@ -61,6 +63,8 @@ def _shortcut(module: nn.Module) -> Callable[..., Any]:
     """A function of a call's arguments, which gives None for a call that it leaves to `module`."""
     if isinstance(module, FeedForwardExperts):
         return _Experts(module)
+    if type(module) is nn.TransformerEncoderLayer:
+        return FusedTorchLayer(module)
     weight = linear_weight(module)
     return FusedBlock(module) if weight is None else _Linear(weight, getattr(module, "bias", None))
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from bidroute._torch import await_writes, buffers_of, children_of, is_unwritten, parameters_of
+from bidroute.checkpoint.recorded import Recorded
 from bidroute.core.auction import Auction
 
 _END = object()
@@ -69,7 +70,7 @@ class Watch:
                 Watch.generation += 1
                 await_writes(tensor)
         self._generation = Watch.generation
-        self._addresses = list(map(Tensor.const_data_ptr, self._tensors))
+        self._views = [tensor.detach() for tensor in self._tensors]
         self.weights = checksum(model.parameters())
         self.rest = list(map(id, self._entries)), checksum(others)
 
@@ -88,6 +89,41 @@ class Watch:
         return (
             self._generation == Watch.generation
             and all(map(is_unwritten, self._tensors))
-            and self._addresses == list(map(Tensor.const_data_ptr, self._tensors))
+            and all(map(Tensor.is_set_to, self._tensors, self._views, strict=True))
             and all(map(is_, self._current(), self._entries, strict=False))
         )
+
+
+class Attributes:
+    """The public attributes of some modules, and their configs, on which their code may branch."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        modules = list(modules)
+        ours = {part for m in modules if isinstance(m, Recorded) for part in m.modules()}
+        self._owners = [vars(module) for module in modules if module not in ours]
+        configs = {id(c): c for own in self._owners if hasattr(c := own.get("config"), "__dict__")}
+        self._configs = list(map(vars, configs.values()))
+        self._tables = [table.values() for table in (*self._owners, *self._configs)]
+        self._first, self._entries = self._public(), [*chain(*self._tables), _END]
+
+    @property
+    def holds(self) -> bool:
+        """Whether they are as they were at first."""
+        if all(map(is_, chain(*self._tables, [_END]), self._entries, strict=False)):
+            return True
+        for before, after in zip(self._first, self._public(), strict=True):
+            if before.keys() != after.keys() or not all(_same(before[n], after[n]) for n in before):
+                return False
+        self._entries = [*chain(*self._tables), _END]
+        return True
+
+    def _public(self) -> list[dict[str, Any]]:
+        owners = (
+            {name: value for name, value in own.items() if name[0] != "_" and name != "training"}
+            for own in self._owners
+        )
+        return [*owners, *map(dict, self._configs)]
+
+
+def _same(before: object, after: object) -> bool:
+    return before is after or (type(before) in (int, float, str) and before == after)

@@ -93,6 +93,9 @@ def compare(
         if runtime != own:
             serve_in(model, runtime, undo)
         trial.serve(model, sample[0])
+        for each in served_in(model).values() if runtime != Runtime.name else ():
+            if each.failure:
+                raise ValueError(f"The model doesn't run in {runtime}: {each.failure}.")
         if unrouted:
             bench.measure(model, UNROUTED, 1.0, runtime)
         for compute in budgets or ():

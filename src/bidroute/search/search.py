@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from bidroute._utils.batches import Batches, Forward
 from bidroute._utils.probes import copy_sharing, evaluating
 from bidroute._utils.progress import say
+from bidroute._utils.rejections import Rejection, call_theirs
 from bidroute.core.layer import routed_layers
 from bidroute.pricing import set_compute
 from bidroute.pricing.calibration import find_dial, floor_of
@@ -292,11 +293,12 @@ class Search:
         """Put the model in a runtime, and return whether that takes its calls."""
         self.clock.check()
         served = serve_in(self.model, runtime, undo)
-        with warnings.catch_warnings(action="ignore"):  # `reasons` says it.
-            self.trial.serve(self.model, self.bench.timed[0])
         if served is None:
             return True
-        if failure := served.failure:
+        # A model's own code may not suit a runtime, as when it mixes up two dtypes.
+        with Rejection() as rejection, warnings.catch_warnings(action="ignore"):
+            call_theirs(self.trial.serve, self.model, self.bench.timed[0])
+        if failure := f"the model raises {rejection.error!r}" if rejection else served.failure:
             self.reasons[runtime if route == UNROUTED else f"{route} in {runtime}"] = failure
         elif RUNTIMES[runtime].exports:
             self._exports[route, runtime] = served

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from bidroute._utils import checks
 from bidroute._utils.batches import Batches, Forward, call
+from bidroute._utils.passes import own_precision
 from bidroute._utils.probes import check_trainable
 from bidroute._utils.tensors import without_autocast
 from bidroute.checkpoint.records import relative
@@ -144,7 +145,7 @@ def upcycle(
     task = task._replace(mask=mask, names=layers)
     sample = task.batches.sample(_SAMPLE_BATCHES)
 
-    with ExitStack() as undo, torch.no_grad():
+    with ExitStack() as undo, torch.no_grad(), own_precision():
         found = find_layers(task, sample, partial(_multiply, plan), StackedMLP.put)
         unfuse(model, undo)
         for name, (layer, masked) in found.items():
