@@ -56,7 +56,7 @@ def convert(
         route: `"experts"` splits the MLPs. `"tokens"` runs whole blocks on fewer tokens. `"gates"`
             prices a published MoE model's experts. A list of routes shares one price, and a later
             one is kept if it brings the output closer. `"both"` is `["tokens", "experts"]`.
-        steps: How many batches to fit the bids on. Tokens' bids stop earlier, at 25,000 tokens.
+        steps: How many batches to fit the bids on. Tokens' bids stop earlier, at 12,000 tokens.
         tune_steps: How many more to also tune the experts or blocks on, which helps at low
             budgets. With none, compute 1 gives the original's outputs.
         tune_lr: The peak learning rate of that tuning.

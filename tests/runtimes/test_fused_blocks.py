@@ -128,7 +128,7 @@ def test_tokens_that_bid_reach_the_kernel_end_to_end(fused):
 
 class Windowed(Block):
     def forward(self, x):
-        return super().forward(x.view(-1, min(x.shape[1], 16), 32)).view_as(x)
+        return super().forward(x.view(-1, min(x.shape[1], 16), 32)).view(x.shape)
 
 
 class Gated(Block):

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from bidroute._torch import hooks_of
 from bidroute._utils.passes import unobserved
 from bidroute._utils.wrappers import is_patched
+from bidroute.core.layer import RoutedLayer
 from bidroute.kernels.block import LARGEST_HEAD, Affine, BlockWeights
+from bidroute.routes.route import Addition
 from bidroute.runtimes.fused_blocks import layout_of
 from bidroute.runtimes.watch import Attributes
 
@@ -28,7 +30,12 @@ class FusedTorchLayer:
 
     def __init__(self, layer: nn.TransformerEncoderLayer) -> None:
         self._layer, self._attention = layer, layer.self_attn
-        parts = [part for name in _KINDS for part in layer.get_submodule(name).modules()]
+        inside = (part for name in _KINDS for part in layer.get_submodule(name).modules())
+        parts = [
+            part
+            for part in inside
+            if isinstance(part, RoutedLayer) or not isinstance(part, Addition)
+        ]
         self._hooks = [hooks_of(m, before=side) for m in (None, *parts) for side in (True, False)]
         self._attributes = Attributes([layer, *parts])
         own: Any = layer.activation
@@ -88,10 +95,10 @@ class FusedTorchLayer:
         scales[: attention.embed_dim] = attention.head_dim**-0.5
         modules = attention.out_proj, layer.linear1, layer.linear2, layer.norm1, layer.norm2
         out, up, down, first, second = (_affine(each.weight, each.bias) for each in modules)
-        norms = (first, second), (layer.norm1.eps, layer.norm2.eps)
+        epsilons = layer.norm1.eps, layer.norm2.eps
         rest = attention.num_heads, str(self._activation), layer.norm_first
         qkv = weight * scales[:, None], bias * scales
-        return Int8Block(BlockWeights(qkv, out, up, down, *norms, *rest))
+        return Int8Block(BlockWeights(qkv, out, up, down, (first, second), epsilons, *rest))
 
 
 def _affine(weight: Tensor, bias: Tensor | None) -> Affine:

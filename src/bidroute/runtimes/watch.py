@@ -3,6 +3,7 @@
 import ctypes
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from operator import attrgetter, is_, methodcaller
 from typing import Any, ClassVar
@@ -14,6 +15,7 @@ from bidroute.checkpoint.recorded import Recorded
 from bidroute.core.auction import Auction
 
 _END = object()
+_FREE = "training", "forward", "save_pretrained"  # `Watch` has the first two, and the last is ours.
 _TRAINING, _OWN_FORWARD = attrgetter("training"), methodcaller("get", "forward")
 
 
@@ -103,23 +105,24 @@ class Attributes:
         self._owners = [vars(module) for module in modules if module not in ours]
         configs = {id(c): c for own in self._owners if hasattr(c := own.get("config"), "__dict__")}
         self._configs = list(map(vars, configs.values()))
-        self._tables = [table.values() for table in (*self._owners, *self._configs)]
-        self._first, self._entries = self._public(), [*chain(*self._tables), _END]
+        self._tables = [*self._owners, *self._configs]
+        self._first, self._copies = self._public(), list(map(dict, self._tables))
 
     @property
     def holds(self) -> bool:
         """Whether they are as they were at first."""
-        if all(map(is_, chain(*self._tables, [_END]), self._entries, strict=False)):
-            return True
+        with suppress(RuntimeError, ValueError):  # A new tensor cannot say if it is equal.
+            if self._tables == self._copies:
+                return True
         for before, after in zip(self._first, self._public(), strict=True):
             if before.keys() != after.keys() or not all(_same(before[n], after[n]) for n in before):
                 return False
-        self._entries = [*chain(*self._tables), _END]
+        self._copies = list(map(dict, self._tables))
         return True
 
     def _public(self) -> list[dict[str, Any]]:
         owners = (
-            {name: value for name, value in own.items() if name[0] != "_" and name != "training"}
+            {name: value for name, value in own.items() if name[0] != "_" and name not in _FREE}
             for own in self._owners
         )
         return [*owners, *map(dict, self._configs)]

@@ -51,7 +51,9 @@ class Bench:
         count = min(max(int(_TIMED_SECONDS / self._seconds), 1), _MOST_TIMED)
         self.timed = spread(batches, count)
         repeats = range(min(max(int(_SECONDS / count / self._seconds), 1), _PAIRS))
-        times = [min(clocked(batch) for _ in repeats) for batch in self.timed]
+        times = (
+            [min(clocked(b) for _ in repeats) for b in self.timed] if count > 1 else [self._seconds]
+        )
         self.pacer = stock, 1e3 * fmean(times)
         # Counting is slow, so other settings get only some of the batches, and are scaled.
         counts = [count_flops(partial(trial.serve, stock, batch)) for batch in self.timed]
@@ -71,7 +73,8 @@ class Bench:
         # A batch that takes microseconds needs no seconds of repeats.
         least = min(_SECONDS, 200 * self._seconds)
         devices = {*devices_of(pacer), *devices_of(model)}
-        pace = race(theirs, ours, self.timed, devices, least, max(_PAIRS, len(self.timed)))
+        pairs = max(_PAIRS - (known > 1e3 * _SECONDS), len(self.timed))
+        pace = race(theirs, ours, self.timed, devices, least, pairs)
         return known * pace.ours / pace.stock
 
     def measure(

@@ -67,6 +67,7 @@ class Workload(NamedTuple):
     answers: float  # the vectors that are judged
     judging: float  # the seconds that it takes to get those
     divisible: bool  # whether its first samples alone get what they get in it
+    answer: Any  # to one of the batches
 
     @classmethod
     def of(
@@ -90,13 +91,12 @@ class Workload(NamedTuple):
                 if sum(each[-1] for each in found) > _ENOUGH_SECONDS:
                     break
                 rows[:], start = [1], now(devices)
-                judged = whole = main_tensor(forward(model, batch))
+                judged = whole = main_tensor(output := forward(model, batch))
                 judging = seconds = now(devices) - start
                 most = max(rows)
                 if answer is not forward:
-                    judged = next(
-                        iter(answers_in(answer(model, batch), "scores", None).values())
-                    ).values
+                    output = answer(model, batch)
+                    judged = next(iter(answers_in(output, "scores", None).values())).values
                     judging = now(devices) - start - seconds
                 wholes.append(whole)
                 found.append((seconds, most, _samples(batch), judged.shape[:-1].numel(), judging))
@@ -104,7 +104,7 @@ class Workload(NamedTuple):
         if part is not None and part.ndim and part.shape == (first := wholes[0][: len(part)]).shape:
             divisible = mismatch(part, first) <= WHOLE_MODEL
         seconds, items, samples, answers, judging = map(fmean, zip(*found, strict=True))
-        return cls(seconds, items, samples, max(answers, 1), judging, divisible)
+        return cls(seconds, items, samples, max(answers, 1), judging, divisible, output)
 
     def held_out(self, batches: int, limit: float, kind: str) -> int:
         """How many of so many batches to judge on."""

@@ -38,6 +38,7 @@ from bidroute.search.trial import Trial, resolved
 
 # The share of the time left that a fit may take, so that there is enough to judge it and go on.
 _FIT_TIME = 0.33
+_FIT_SECONDS = 140  # A longer fit gains little, so it takes a longer time limit than the default.
 # An exported model takes at least this many times as long as its bare products.
 _AROUND_PRODUCTS = 1.25
 # Auctions take at least this share of an exported model's time.
@@ -73,7 +74,7 @@ class Search:
         with torch.no_grad():
             self.workload = Workload.of(stock, trial.forward, trial.answer, sample)
             if trial.metric is None:
-                kind = resolved(trial.kind, stock, trial.answer(stock, sample[0]))
+                kind = resolved(trial.kind, stock, self.workload.answer)
                 trial = trial._replace(kind=kind)
             count = self.workload.held_out(len(data), clock.limit, trial.kind)
             # Generations come in the order of their lengths, and the longest loses most.
@@ -219,7 +220,8 @@ class Search:
     def task(self, target: float) -> Task:
         """A fit that suits the time that is left."""
         pace = self._ground.speed_up if RUNTIMES[self._ground.runtime].learns else 1
-        batches, steps = self.workload.fitting(self.data, _FIT_TIME * self.clock.left * pace)
+        seconds = min(_FIT_TIME * self.clock.left, max(_FIT_SECONDS, self.clock.limit / 6))
+        batches, steps = self.workload.fitting(self.data, seconds * pace)
         kind, forward = self.trial.kind, self.trial.forward
         loss = "kl" if kind in (*OF_CLASSES, *OF_TOKENS) else "mse"
         if kind == "spans":  # Both ends count, and neither can lie in the padding.

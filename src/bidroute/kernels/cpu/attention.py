@@ -4,7 +4,8 @@ import math
 
 from bidroute.kernels.cpu import products
 from bidroute.kernels.cpu.activations import rough_exp2
-from bidroute.kernels.cpu.launch import Share, Step, inlined
+from bidroute.kernels.cpu.int8_steps import own_part
+from bidroute.kernels.cpu.launch import Share, compiled, inlined
 from bidroute.kernels.cpu.matrices import (
     FLOAT32,
     Matrix,
@@ -46,17 +47,33 @@ def scratch_bytes(longest: int, size: int) -> int:
     return products.SCRATCH + FLOAT32 * numbers
 
 
-@Step
-def attend(
-    share: Share, qkv: Matrix, bias: Matrix, edges: Table, heads: int, parts: int, out: Matrix
-) -> None:
-    """A share has one head of one sample, and one of so many `parts` of its queries.
+@compiled
+def attend(share: Share, qkv: Matrix, bias: Matrix, edges: Table, heads: int, out: Matrix) -> None:
+    """Write a share of attention's output. Samples start and end at the `edges`.
 
     A row of `qkv` has a token's queries, keys and values. The queries are scaled so that a score is
     a power of 2. `bias`, if present, is one row of natural logs, for each token as a key.
     """
-    size, sample = out.width // heads, share.number // (heads * parts)
-    head, part = divmod(share.number % (heads * parts), parts)
+    # With few heads in all, each is cut into parts of its queries.
+    parts = pieces(share.total, (edges.length - 1) * heads)
+    for number in range(*own_part(share, (edges.length - 1) * heads * parts)):
+        _attend(
+            Share(number % parts, parts, share.scratch),
+            qkv,
+            bias,
+            edges,
+            heads,
+            number // parts,
+            out,
+        )
+
+
+@inlined
+def _attend(
+    share: Share, qkv: Matrix, bias: Matrix, edges: Table, heads: int, number: int, out: Matrix
+) -> None:
+    """A share of the queries of one head. They are numbered by head, and then by sample."""
+    size, (head, sample) = out.width // heads, divmod(number, edges.length - 1)
     start, length = get(edges, sample), get(edges, sample + 1) - get(edges, sample)
     own, strips, features = rows(qkv, start, length), pieces(length, WIDTH), pieces(size, WIDTH)
     queries = columns(own, head * size, size)
@@ -80,7 +97,7 @@ def attend(
         write_real(at(logs, 0, key), max(log, _HIDDEN) * LOG2_E)
 
     hints, chunks = Hints(False, False, nowhere(), 0, 0), pieces(length, _QUERIES)
-    for chunk in range(chunks * part // parts, chunks * (part + 1) // parts):
+    for chunk in range(*own_part(share, chunks)):
         a = rows(queries, chunk * _QUERIES, _QUERIES)
         chances = columns(rows(scores, 0, a.height), 0, length)
         for strip in range(strips):

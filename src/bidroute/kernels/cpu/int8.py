@@ -11,15 +11,13 @@ from torch import Tensor
 from bidroute.kernels.activations import ACTIVATIONS
 from bidroute.kernels.cpu import activations, int8_steps
 from bidroute.kernels.cpu.codes import BLOCK, LARGEST, SHORT_SUMS, WEIGHT_NORM, ZERO
-from bidroute.kernels.cpu.int8_steps import NO_ACTIVATION, ROWS, Norm, Weights
+from bidroute.kernels.cpu.int8_steps import NO_ACTIVATION, ROWS, Weights
 from bidroute.kernels.cpu.launch import Crew
-from bidroute.kernels.cpu.matrices import ABSENT, FLOAT32, LINE, Matrix, matrix, pieces
-from bidroute.kernels.cpu.products import HEIGHT, WIDTH
+from bidroute.kernels.cpu.matrices import FLOAT32, LINE, Matrix, matrix, pieces
+from bidroute.kernels.cpu.products import WIDTH
 from bidroute.kernels.cpu.threads import worth
 from bidroute.kernels.job import Parameters
 
-NO_NORM = Norm(0)
-_CHUNK_BYTES = 200_000  # of codes, which stay in the second level of cache
 _SHARES_A_THREAD = 4
 
 
@@ -82,24 +80,8 @@ def _strips(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def norm_weights(weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-    """What a `Norm` points to."""
+    """A layer norm, as `round_rows` takes it."""
     return torch.stack([weight, bias, torch.full_like(weight, epsilon)]).detach().float()
-
-
-def floats(address: int, height: int, width: int) -> Matrix:
-    """Dense rows of float32."""
-    return Matrix(address, height, width, FLOAT32 * width, FLOAT32, FLOAT32)
-
-
-def code_bytes(width: int) -> int:
-    """What the codes and the steps of a row take."""
-    return pieces(pieces(width, BLOCK) * (BLOCK + FLOAT32), LINE) * LINE
-
-
-def codes(address: int, height: int, width: int) -> Matrix:
-    """The codes of so many rows of `width` numbers."""
-    pitch = code_bytes(width)
-    return Matrix(address, height, pitch, pitch, 1, 1)
 
 
 class _Memory(threading.local):
@@ -118,37 +100,29 @@ class _Memory(threading.local):
 BUFFERS, _SCRATCH = _Memory(), _Memory()
 
 
+def floats(address: int, height: int, width: int) -> Matrix:
+    """Dense rows of float32."""
+    return Matrix(address, height, width, FLOAT32 * width, FLOAT32, FLOAT32)
+
+
+def shares(threads: int) -> int:
+    """Several for each thread let a fast core make up for a slow one."""
+    return 1 if threads == 1 else threads * _SHARES_A_THREAD
+
+
 def crew(threads: int, shares: int, size: int) -> Crew:
     """Threads that have so many bytes each."""
     size = pieces(size, LINE) * LINE
     return Crew(threads, shares, _SCRATCH.get(threads * size), size)
 
 
-def round_rows(x: Matrix, out: Matrix, norm: Norm = NO_NORM, normed: Matrix = ABSENT) -> None:
-    """As the step of this name."""
-    threads = worth(4 * x.height * x.width)
-    own = crew(threads, threads, FLOAT32 * (x.width + 2 * BLOCK))
-    int8_steps.round_rows(own, x, norm, normed, out)
-
-
-def project(x: Matrix, layer: Packed, out: Matrix, residual: Matrix = ABSENT) -> None:
-    """Apply `layer` to the codes `x`, add `residual`, and write floats or codes to `out`."""
-    if not x.height:
-        return
-    threads = worth(x.height * layer.inputs * layer.outputs // 4)
-    most = max(min(_CHUNK_BYTES // x.stride, ROWS) // HEIGHT, 4)
-    chunks, parts = pieces(pieces(x.height, HEIGHT), most), 1
-    if threads > 1:
-        parts = min(pieces(_SHARES_A_THREAD, chunks) * threads, layer.weights.panels)
-    own = crew(threads, chunks * parts, int8_steps.SCRATCH)
-    int8_steps.linear(own, x, layer.weights, residual, out, chunks)
-
-
 def linear(x: Tensor, layer: Packed) -> Tensor:
     """`F.linear`, in the dtype of `x`, which must have the layer's inputs."""
     memory, rows = _codes_of(x.float().contiguous())
     out = memory.new_empty(*x.shape[:-1], layer.outputs, dtype=torch.float32)
-    project(rows, layer, floats(out.data_ptr(), rows.height, layer.outputs))
+    threads = worth(rows.height * layer.inputs * layer.outputs // 4)
+    own = crew(threads, shares(threads), int8_steps.SCRATCH)
+    int8_steps.linear(own, rows, layer.weights, floats(out.data_ptr(), rows.height, layer.outputs))
     return out.to(x.dtype)
 
 
@@ -183,7 +157,10 @@ class PackedExperts:
 def _codes_of(x: Tensor) -> tuple[Tensor, Matrix]:
     """The codes of a dense float32 `x` [..., width], and the memory that holds them."""
     height, width = x.shape[:-1].numel(), x.shape[-1]
-    memory = x.new_empty(height * code_bytes(width), dtype=torch.uint8)
-    rows = codes(memory.data_ptr(), height, width)
-    round_rows(floats(x.const_data_ptr(), height, width), rows)
+    pitch = int8_steps.code_bytes(width)
+    memory = x.new_empty(height * pitch, dtype=torch.uint8)
+    rows = Matrix(memory.data_ptr(), height, pitch, pitch, 1, 1)
+    threads = worth(4 * x.numel())
+    own = crew(threads, threads, int8_steps.rounding_scratch(width))
+    int8_steps.to_codes(own, floats(x.const_data_ptr(), height, width), rows)
     return memory, rows

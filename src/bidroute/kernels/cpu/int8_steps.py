@@ -9,10 +9,11 @@ from typing import NamedTuple
 from bidroute.kernels.cpu import codes, vectors
 from bidroute.kernels.cpu.activations import roughly
 from bidroute.kernels.cpu.codes import BLOCK, FETCHED, STRIP_BLOCK
-from bidroute.kernels.cpu.launch import Share, Step, inlined, linked
+from bidroute.kernels.cpu.launch import Share, Step, compiled, inlined, linked
 from bidroute.kernels.cpu.matrices import (
     FLOAT32,
     INT64,
+    LINE,
     Matrix,
     Table,
     at,
@@ -30,6 +31,7 @@ from bidroute.kernels.cpu.vectors import LENGTH, Address, nowhere, read, splat, 
 
 NO_ACTIVATION = -1
 ROWS = 192  # the most of one product
+_CHUNK_BYTES = 200_000  # of codes, which stay in the second level of cache
 SCRATCH = 2 * FLOAT32 * (ROWS + HEIGHT) * BLOCK
 
 
@@ -44,43 +46,63 @@ class Weights(NamedTuple):
     gated: int  # whether as many panels follow, which multiply the activations
 
 
-class Norm(NamedTuple):
-    """A layer norm. Without one, `weights` is nowhere."""
-
-    weights: Address  # the factors, the shifts and epsilon
+@inlined
+def code_bytes(width: int) -> int:
+    """What the codes and the steps of a row take."""
+    return pieces(pieces(width, BLOCK) * (BLOCK + FLOAT32), LINE) * LINE
 
 
 @Step
-def round_rows(share: Share, x: Matrix, norm: Norm, normed: Matrix, out: Matrix) -> None:
-    """Normalise the rows of `x`. Write them to `normed` and their codes to `out`, where present."""
+def to_codes(share: Share, x: Matrix, out: Matrix) -> None:
+    round_rows(share, x, nowhere(), dense(nowhere(), 0, 0), out)
+
+
+@Step
+def linear(share: Share, x: Matrix, weights: Weights, out: Matrix) -> None:
+    project_share(share, x, weights, dense(nowhere(), 0, 0), out)
+
+
+@inlined
+def own_part(share: Share, count: int) -> tuple[int, int]:
+    """The span of so many things that is this share's."""
+    return count * share.number // share.total, count * (share.number + 1) // share.total
+
+
+@compiled
+def round_rows(share: Share, x: Matrix, norm: Address, normed: Matrix, out: Matrix) -> None:
+    """Normalise the rows of `x`. Write them to `normed` and their codes to `out`, where present.
+
+    `norm` has the factors, the shifts and epsilon of a layer norm, or is nowhere.
+    """
     spare = dense(share.scratch, 1, pieces(x.width, BLOCK) * BLOCK)
-    start, stop = (
-        x.height * share.number // share.total,
-        x.height * (share.number + 1) // share.total,
-    )
-    for row in range(start, stop):
+    for row in range(*own_part(share, x.height)):
         source = at(x, row, 0)
-        if norm.weights:
+        if norm:
             _normalise(rows(x, row, 1), norm, rows(normed, row, 1) if normed.address else spare)
             source = at(normed, row, 0) if normed.address else spare.address
         if out.address:
-            round_row(source, x.width, at(out, row, 0), share.scratch + spare.stride)
+            _round_row(source, x.width, at(out, row, 0), share.scratch + spare.stride)
 
 
-@Step
-def linear(
-    share: Share, x: Matrix, weights: Weights, residual: Matrix, out: Matrix, chunks: int
-) -> None:
-    """A share has one of so many `chunks` of the rows, and some of the panels."""
-    parts, tiles = share.total // chunks, pieces(x.height, HEIGHT)
-    chunk, part = divmod(share.number, parts)
-    start = tiles * chunk // chunks * HEIGHT
-    count = tiles * (chunk + 1) // chunks * HEIGHT - start
-    first, stop = weights.panels * part // parts, weights.panels * (part + 1) // parts
-    added = rows(residual, start, count) if residual.address else residual
-    project(
-        rows(x, start, count), weights, first, stop, added, rows(out, start, count), share.scratch
-    )
+def rounding_scratch(width: int) -> int:
+    """What a thread needs for `round_rows`."""
+    return FLOAT32 * (width + 2 * BLOCK)
+
+
+@compiled
+def project_share(share: Share, x: Matrix, weights: Weights, added: Matrix, out: Matrix) -> None:
+    """`project` for a share of all panels of all chunks of rows. A chunk stays in cache."""
+    tiles, panels = pieces(x.height, HEIGHT), weights.panels
+    chunks = pieces(tiles, max(min(_CHUNK_BYTES // x.stride, ROWS) // HEIGHT, 4))
+    begin, end = own_part(share, chunks * panels)
+    for chunk in range(begin // panels, pieces(end, panels)):
+        start = tiles * chunk // chunks * HEIGHT
+        count = tiles * (chunk + 1) // chunks * HEIGHT - start
+        first, stop = max(begin - chunk * panels, 0), min(end - chunk * panels, panels)
+        own = rows(added, start, count) if added.address else added
+        project(
+            rows(x, start, count), weights, first, stop, own, rows(out, start, count), share.scratch
+        )
 
 
 @linked
@@ -139,7 +161,7 @@ def _panel(x: Matrix, weights: Weights, panel: int, sums: Address) -> None:
 
 
 @inlined
-def round_row(source: Address, width: int, out: Address, spare: Address) -> None:
+def _round_row(source: Address, width: int, out: Address, spare: Address) -> None:
     """Write the codes of so many float32. `spare` has room for a block."""
     blocks = pieces(width, BLOCK)
     for block in range(blocks):
@@ -153,8 +175,8 @@ def round_row(source: Address, width: int, out: Address, spare: Address) -> None
 
 
 @inlined
-def _normalise(x: Matrix, norm: Norm, out: Matrix) -> None:
-    weights, sums, squares = dense(norm.weights, 3, x.width), splat(0), splat(0)
+def _normalise(x: Matrix, norm: Address, out: Matrix) -> None:
+    weights, sums, squares = dense(norm, 3, x.width), splat(0), splat(0)
     for column in range(0, x.width, LENGTH):
         sums = sums + load(x, 0, column)
     mean = total(sums) / x.width

@@ -256,7 +256,13 @@ def prefetch_to_write(b: Builder, address: Value) -> None:
 @instruction(whole(pointer))
 def count_up(b: Builder, address: Value) -> Value:
     """Add 1 to a counter that threads share, and return what it was."""
-    return b.atomic_rmw("add", b.bitcast(address, _I64.as_pointer()), _I64(1), "monotonic")
+    return b.atomic_rmw("add", b.bitcast(address, _I64.as_pointer()), _I64(1), "acq_rel")
+
+
+@instruction(whole(pointer))
+def read_count(b: Builder, address: Value) -> Value:
+    """Read such a counter. What a thread wrote before it counted up can be read after this."""
+    return b.load_atomic(b.bitcast(address, _I64.as_pointer()), "acquire", 8)
 
 
 @instruction(types.boolean(types.boolean))

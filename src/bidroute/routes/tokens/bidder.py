@@ -55,11 +55,11 @@ class TokenBidder(nn.Module):
             [tokens.select(1, 0), (shares.unsqueeze(1) @ tokens).squeeze(1)], 1
         )
 
-    def score(self, tokens: Tensor, context: Tensor) -> Tensor:
-        """`forward`, from its `features`."""
+    def score(self, tokens: Tensor, context: Tensor, owners: Tensor | None = None) -> Tensor:
+        """`forward`, from its `features`. `owners` [b] picks each sample's row of `context`."""
         own = linear(tokens, self.own_weight, self.own_bias)
         gate = linear(context, self.context_weight, self.context_bias)
-        gate = gate.mul(_HIDDEN**-0.5).unsqueeze(1)
+        gate = (gate if owners is None else gate[owners]).mul(_HIDDEN**-0.5).unsqueeze(1)
         return (F.gelu(own) * self.readout.to(own.dtype) + own * gate).sum(-1)
 
     def extra_repr(self) -> str:

@@ -23,7 +23,7 @@ from bidroute.routes.tokens.placement import place_auctions
 from bidroute.routes.tokens.sensitivities import fit_sensitivities
 
 # Four numbers a block need no more tokens than this to learn from, and a dial no more than this.
-_FITTING_TOKENS = 25_000
+_FITTING_TOKENS = 12_000
 _CALIBRATION_TOKENS = 12_000
 _POWERS_LR = 0.03
 

@@ -125,7 +125,9 @@ def _regress(bidder: TokenBidder, samples: list[_Sample], steps: int) -> None:
 
     def gradients(step: int, _: int, parameters: list[Tensor]) -> Gradients:
         rows = torch.randint(len(tokens), (min(_STEP_TOKENS, len(tokens)),), device=tokens.device)
-        predicted = bidder.score(tokens[rows].float()[:, None], contexts[owners[rows]])
+        samples, own = owners[rows].unique(return_inverse=True)
+        picked = tokens.index_select(0, rows).float()[:, None]
+        predicted = bidder.score(picked, contexts.index_select(0, samples), own)
         return gradients_of(F.mse_loss(predicted[:, 0], targets[rows]), parameters)
 
     group = Group(list(bidder.parameters()), _LR, weight_decay=0.1)
