@@ -11,7 +11,7 @@ from torch import nn
 def clock(monkeypatch):
     """It advances by `rate` seconds for a multiply-add, and by `overhead` for a call of experts."""
     from bidroute import FeedForwardExperts
-    from bidroute.runtimes import served
+    from bidroute.runtimes import entrances
     from bidroute.search.trial import checked_runtimes
 
     clock = SimpleNamespace(time=0.0, rate=1e-6, overhead=lambda experts: 0, shares={})
@@ -19,7 +19,7 @@ def clock(monkeypatch):
     def advance(module, args, output):
         if torch.compiler.is_compiling():
             return
-        runtime = next((each.name for _, each in served._SERVING.values[-1:] if each), "torch")
+        runtime = next((each.name for _, each in entrances.SERVING.values[-1:] if each), "torch")
         rate = clock.rate * clock.shares.get(runtime, 1)
         if isinstance(module, nn.Linear):
             clock.time += rate * output.numel() * args[0].size(-1)

@@ -68,36 +68,36 @@ class Onnx(Runtime):
     def enter(self, module: nn.Module, stock: Stock, args: Any, kwargs: Any) -> Any:
         if module is not self.model or (prices := self._prices()) is None:
             return stock(*args, **kwargs)
-        extra = args[len(self._names) :]
-        named = dict(zip(self._names, args, strict=False)) | kwargs
-        given = {name: named[name] for name in sorted(named) if named[name] is not None}
-        leaves, spec = tree_flatten((args, kwargs) if extra else ((), given))
-        form = [*given, spec.num_nodes, *map(_described, leaves)]
-        if form != self.notes.setdefault("form", form):
-            return self._leave(
-                f"the file is for calls with other arguments than {list(given)}",
-                stock,
-                args,
-                kwargs,
-            )
-        places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-        batch = {"input": [leaves[index] for index in places], "price": prices}
-        if not self._attributes.holds:
-            reason = "an attribute or the config has changed. Call bidroute.set_runtime again"
-            return self._leave(reason, stock, args, kwargs)
-        if self._session is None:
-            with self._exporting:
-                if self._session is None and not self._unexportable:
-                    self._export(spec, leaves, places, batch)
-        if self._unexportable:
-            return self._leave(self._unexportable, stock, args, kwargs)
         with Rejection() as rejection:
-            tensors = iter(self._session(batch))
+            output = self._answer(args, kwargs, prices)
+        self.failure = str(rejection.error).partition("\n")[0].rstrip(".") if rejection else None
         if rejection:  # The model's own call has the answer, or the better error.
             output = stock(*args, **kwargs)
-            return self._leave("the file refuses inputs like these", lambda: output, (), {})
-        self.failure, (spec, constants) = None, self._output
-        return spec.unflatten([next(tensors) if each is Tensor else each for each in constants])
+            message = f"A call runs in PyTorch, and not in {self.name}: {self.failure}."
+            warnings.warn(message, stacklevel=1)
+        return output
+
+    def _answer(self, args: Any, kwargs: Any, prices: list[Tensor]) -> Any:
+        """The file's output. It raises an `InputError` for a call that the file cannot make."""
+        named = dict(zip(self._names, args, strict=False)) | kwargs
+        given = {name: named[name] for name in sorted(named) if named[name] is not None}
+        leaves, spec = tree_flatten((args, kwargs) if args[len(self._names) :] else ((), given))
+        form = [*given, spec.num_nodes, *map(_described, leaves)]
+        places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+        if None in form or not places:
+            raise InputError("a file takes only tensors, with numbers or strings beside them")
+        if form != self.notes.setdefault("form", form):
+            raise InputError(f"the file is for calls with other arguments than {list(given)}")
+        if not self._attributes.holds:
+            raise InputError("an attribute or the config has changed. Call set_runtime again")
+        batch = {"input": [leaves[index] for index in places], "price": prices}
+        with self._exporting:
+            if self._session is None and not self._unexportable:
+                self._export(spec, leaves, places, batch)
+        if self._unexportable:
+            raise InputError(self._unexportable)
+        tensors, (layout, constants) = iter(self._session(batch)), self._output
+        return layout.unflatten([next(tensors) if each is Tensor else each for each in constants])
 
     def _prices(self) -> list[Tensor] | None:
         """Each auction's, unless someone needs what only PyTorch's pass has."""
@@ -135,11 +135,6 @@ class Onnx(Runtime):
             self._output = self._output or (own, [None if t is None else Tensor for t in found])
             return tuple(each for each in found if each is not None)
 
-        if None in self.notes["form"] or not places:
-            self._unexportable = (
-                "its arguments must be tensors, with numbers or strings beside them"
-            )
-            return
         say(f"Exporting the model for {self.name}")
         with TemporaryDirectory() as folder, torch.inference_mode(False), Rejection() as rejection:
             example = {name: [t.clone() for t in each] for name, each in batch.items()}
@@ -148,12 +143,7 @@ class Onnx(Runtime):
                 path = onnx.export(model, example, Path(folder, "model.onnx"), **options)
             self._session = onnx.Session(path)
         if rejection:
-            self._unexportable = f"it cannot be exported: {str(rejection.error).splitlines()[0]}"
-
-    def _leave(self, reason: str, stock: Stock, args: Any, kwargs: Any) -> Any:
-        self.failure = reason
-        warnings.warn(f"A call runs in PyTorch, and not in {self.name}: {reason}.", stacklevel=1)
-        return stock(*args, **kwargs)
+            self._unexportable = f"it cannot be exported: {rejection.error}"
 
 
 class OnnxInt8(Onnx):

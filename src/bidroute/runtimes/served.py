@@ -1,9 +1,4 @@
-"""Puts a runtime in place: the model takes the same calls, and the runtime makes those that it can.
-
-Two kinds of wrapper go around `forward`, since no hook can take a call over. An `Entrance` decides
-whether a call from outside is served. A `Shortcut` hands one module's call to the runtime that the
-entrance has left for this thread, since the model's own code lies between the two.
-"""
+"""Puts a runtime in place, saves it with the model, and drops it when the weights change."""
 
 import json
 import threading
@@ -14,23 +9,21 @@ from typing import Any, Self
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
 
-from bidroute._torch import children_of, in_dispatch_mode
+from bidroute._torch import children_of
 from bidroute._utils import checks
 from bidroute._utils.passes import in_own_precision, unobserved
-from bidroute._utils.threads import PerThread
-from bidroute._utils.wrappers import assign, rewrap_forward, wrappers_of
+from bidroute._utils.wrappers import assign, wrappers_of
 from bidroute.checkpoint.records import KEY
 from bidroute.core.layer import RoutedLayer
-from bidroute.routes.route import AddedLayer, Addition, add_layer
+from bidroute.routes.route import Addition, add_layer
+from bidroute.runtimes.entrances import Entrance, Shortcut, entrances_of, rewrap
 from bidroute.runtimes.registry import RUNTIMES
-from bidroute.runtimes.runtime import Runtime, Stock, device_type
+from bidroute.runtimes.runtime import Runtime, device_type
 from bidroute.runtimes.watch import Watch, checksum, unwatchable
 
 NAME = "runtime_record"
 _ROOM = 8192  # bytes, for a report and the notes
-_SERVING: PerThread[tuple[Served, Runtime | None]] = PerThread()
 _DERIVING = threading.RLock()
 
 
@@ -90,12 +83,12 @@ class Served(Addition):
             return
         scope = self.scope(model, name)
         added: dict[nn.Module, list[Any]] = {m: [Shortcut(m)] for m in kind.places(scope)}
-        for module in _entrances(scope):
+        for module in entrances_of(scope):
             added.setdefault(module, []).insert(0, Entrance(self, scope, module))
-        _rewrap(scope, added)
+        rewrap(scope, added)
 
     def detach(self, model: nn.Module, name: str) -> None:
-        _rewrap(self.scope(model, name), {})
+        rewrap(self.scope(model, name), {})
 
     def after_restore(self, model: nn.Module, name: str) -> None:
         """Take in the routed layers that came after this one, and say if it cannot run here."""
@@ -185,41 +178,6 @@ class _Derived:
         return type(self), ()
 
 
-class Entrance:
-    """Around the model, and each part of it that may be called alone, as an encoder is."""
-
-    def __init__(self, served: Served, scope: nn.Module, module: nn.Module) -> None:
-        self.served, self.scope, self.module = served, scope, module
-
-    def __call__(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or ((calls := _SERVING.values) and calls[-1][0] is self.served):
-            return stock(*args, **kwargs)
-        runtime = self.served.serving(self.scope)
-        calls.append((self.served, runtime))
-        try:
-            if runtime is None:
-                return stock(*args, **kwargs)
-            return runtime.enter(self.module, stock, args, kwargs)
-        finally:
-            calls.pop()
-
-
-class Shortcut:
-    """Around each of a runtime's places."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-
-    def __call__(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not (calls := _SERVING.values):
-            return stock(*args, **kwargs)
-        served, runtime = calls[-1]
-        learning = torch.is_grad_enabled() and not served.derived.fitting
-        if runtime is None or learning or in_dispatch_mode() or in_own_precision():
-            return stock(*args, **kwargs)
-        return runtime.run(self.module, stock, args, kwargs)
-
-
 def set_runtime[Model: nn.Module](model: Model, runtime: str) -> Model:
     """Have `model` run in `runtime`, as `speed_up` does, but with nothing measured. Returns it.
 
@@ -306,35 +264,3 @@ def _host_in(scope: nn.Module) -> str:
         if (weight := next(module.parameters(recurse=False), None)) is not None
     }
     return min(ranks, key=ranks.__getitem__)
-
-
-def _entrances(scope: nn.Module) -> list[nn.Module]:
-    """`scope`, and the modules on the way from it to each list of blocks."""
-
-    def above_lists(module: nn.Module) -> list[nn.Module]:
-        if isinstance(module, nn.ModuleList | RoutedLayer):
-            return []
-        inner = [each for child in module.children() for each in above_lists(child)]
-        listed = any(isinstance(child, nn.ModuleList) for child in module.children())
-        return [module, *inner] if inner or listed else []
-
-    return list(dict.fromkeys([scope, *above_lists(scope)]))
-
-
-def _rewrap(scope: nn.Module, added: dict[nn.Module, list[Any]]) -> None:
-    """Put these wrappers in the place of any runtime's, inside those of the routes."""
-    for name, module in list(scope.named_modules()):
-        before = wrappers_of(module)
-        if module not in added and not any(isinstance(w, Entrance | Shortcut) for w in before):
-            continue
-        # A layer around its host's `forward` may have kept that, so it has to look again.
-        layers = {f"{name}.{n}".lstrip("."): m for n, m in module.named_children() if m in before}
-        for path, layer in layers.items():
-            assert isinstance(layer, AddedLayer)
-            layer.detach(scope, path)
-        others = [w for w in wrappers_of(module) if not isinstance(w, Entrance | Shortcut)]
-        own = added.get(module, [])
-        outer = [w for w in own if isinstance(w, Entrance)]
-        rewrap_forward(module, [*outer, *others, *own[len(outer) :]])
-        for path, layer in layers.items():
-            layer.attach(scope, path)

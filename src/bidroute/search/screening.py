@@ -22,18 +22,23 @@ _OVERHEAD = 1.15
 _SECONDS = 1.0
 
 
-def useful_layers(bench: Bench, runtime: str, route: Route, task: Task, rivalled: bool) -> Layers:
+def useful_layers(bench: Bench, runtime: str, route: Route, task: Task, rival: float) -> Layers:
     """The route's layers that can save time in `runtime`, which is that of the bench's pacer.
 
-    Unfitted bids choose badly, but take as long as fitted ones. A route that is `rivalled` by one
-    that has gained already must gain at its usual budget, and not only at a hopeful one.
+    Unfitted bids choose badly, but take as long as fitted ones. `rival` is what an earlier route
+    has gained. After such a one, a route must gain at its usual budget, and not at a hopeful one.
     """
     model, (pacer, known) = task.model, bench.pacer
+    rivalled = rival > WORTHWHILE
     hope = task.target if rivalled else _HOPEFUL
     if route.share < 1 and pacer is not bench.stock:
         # Even finding such a route's layers takes long, and they keep a runtime from fusing blocks.
-        left = 1 - route.share * (1 - hope)
-        _check(known / (_OVERHEAD * left * _unfused(bench, model, runtime)), hope)
+        full, saved_share = (
+            known / (_OVERHEAD * _unfused(bench, model, runtime)),
+            route.share * (1 - hope),
+        )
+        # It must beat a rival, or else add to that one with half of the loss.
+        _check(full / min((1 - saved_share) * max(rival, 1), 1 - saved_share / 2), hope)
     layers = route.find(task)
     parts = route.parts(layers)
     with ExitStack() as undo, torch.no_grad():

@@ -163,8 +163,8 @@ class Search:
         else:
             self.say(f"Timing what {route.name} could save")
             best = self.best(*self.settings)
-            rivalled = best is not None and best.speed_up > WORTHWHILE * self._ground.speed_up
-            layers = useful_layers(self.bench, runtime, route, task, rivalled)
+            rival = 1 if best is None else best.speed_up / self._ground.speed_up
+            layers = useful_layers(self.bench, runtime, route, task, rival)
         self.say(f"Fitting {route.name}")
         with ExitStack() as undo:
             route.install(self.model, layers, undo)

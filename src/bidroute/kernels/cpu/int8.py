@@ -144,6 +144,7 @@ class PackedExperts:
         threads = worth(int(won.sum()) * self._flops // 4)
         # Each chunk reads all the weights, so few items are shared out by experts instead.
         chunks = pieces(items, 2 * ROWS)
+        chunks += -chunks % threads if chunks > 1 else 0
         groups = min(pieces(threads, max(chunks, 1)), count)
         out = x.new_zeros(groups * items, outputs)
         own = crew(threads, groups * chunks, int8_steps.mixture_scratch(rows.stride, self._experts))
