@@ -210,7 +210,9 @@ class Search:
         best, fitted = self.best(), self.best(*self.settings)
         if best is None or fitted is None:
             return
-        share = min(fitted.flops / unrouted.flops, fitted.milliseconds / self._ground.milliseconds)
+        share = fitted.milliseconds / self._ground.milliseconds
+        if RUNTIMES[unrouted.runtime].exports:  # Its time follows the FLOPs more closely.
+            share = min(share, fitted.flops / unrouted.flops)
         if unrouted.milliseconds * (lower * share + overhead) * WORTHWHILE < best.milliseconds:
             with ExitStack() as undo:
                 self.install(fitted, undo)
@@ -269,7 +271,12 @@ class Search:
         """The fastest row that is good enough, of these routes or of all that were asked for."""
         wanted = routes or (UNROUTED, *self.settings)
         good = [row for row in self.bench.table.rows if row.route in wanted and self._passes(row)]
-        return min(good, key=lambda row: row.milliseconds, default=None)
+        # Once auctions are held, a lower budget is faster, whatever a short timing says.
+        ends: list[Row] = []
+        for setting in dict.fromkeys((row.route, row.runtime) for row in good):
+            own = [row for row in good if (row.route, row.runtime) == setting]
+            ends += own[0], min(own, key=_budget)  # The first is at the highest budget.
+        return min(ends, key=lambda row: row.milliseconds, default=None)
 
     def install(self, row: Row, undo: ExitStack) -> None:
         """Put the routes of a row in, at its budget."""
