@@ -25,8 +25,8 @@ from torch import Tensor, nn
 
 import bidroute
 import bidroute.hf
-from bidroute.search.bench import resolved
 from bidroute.search.judge import Judge
+from bidroute.search.trial import resolved
 
 
 class Remembered(nn.Module):

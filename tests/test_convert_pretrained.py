@@ -74,5 +74,5 @@ def test_a_model_is_sped_up_saved_and_compared(name, tmp_path):
     assert (tmp_path / "table.txt").read_text(encoding="utf-8").split()[:3] == [
         "route",
         "compute",
-        "loss",
+        "runtime",
     ]

@@ -77,7 +77,7 @@ def speed_up(model, route):
         ("routes.tokens.costs.nested_flops", lambda m: convert(m, "tokens")),
         ("search.plan._divided", lambda m: speed_up(m, "tokens")),
         ("search.judge.answers_in", lambda m: convert(m, "experts", batches=10)),
-        ("routes.mlp.slices.SlicedExperts._stacks", lambda m: convert(m, "experts")),
+        ("routes.mlp.slices.SlicedExperts.stacks", lambda m: convert(m, "experts")),
     ],
 )
 def test_an_error_in_our_own_code_surfaces_as_itself(broken, call, kind, monkeypatch):
