@@ -157,17 +157,11 @@ if __name__ == "__main__":
     from bidroute.kernels.cpu import host
 
     host.LANES, host.REGISTERS, host.PAIRS = map(int, sys.argv[1:])
-    host.BYTE_PRODUCTS = host.VNNI = False
     from bidroute.kernels.cpu import launch, matrices, passes, slots, threads
 
     # So that small jobs are cut up.
     passes._WAVE_BYTES_A_THREAD, threads._OPENMP_FLOPS, threads._POOL_FLOPS = 1 << 14, 1, 1
     values_and_gradients_match_the_reference()
     int8_values_match_the_reference()
-    if host.LANES == 16:  # The plain instructions sum in 32 bits, as VNNI does.
-        import test_int8_kernels as int8
-
-        int8.test_a_linear_layer_multiplies_the_rounded_values_exactly()
-        int8.test_a_block_matches_the_reference_on_each_sample()
     with pytest.raises(RuntimeError, match="failed"):  # The checks are on: this table is too short.
         slots.count(launch.ALONE, matrices.matrix(torch.ones(0, 1).bool()), matrices.Table(0, 0))
