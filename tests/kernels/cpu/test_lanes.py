@@ -112,7 +112,9 @@ def values_and_gradients_match_the_reference(
     wanted = exact, *torch.autograd.grad(exact, inputs[:5], grad.double())
     tolerance = max(map(TOLERANCES.get, dtypes))
     for ours, theirs in zip((out, *grads[:5]), wanted, strict=False):
-        assert (ours - theirs).norm() <= tolerance * (theirs.norm() + 1)
+        # A weight's gradient is one dot product with an output, whose terms may cancel.
+        terms = exact.norm() if ours is grads.weights else 0
+        assert (ours - theirs).norm() <= tolerance * (max(theirs.norm(), terms) + 1)
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=40)
