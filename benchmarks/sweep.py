@@ -24,7 +24,10 @@ from tiny_models import ARCHITECTURES, LENGTH, Batch, build
 from torch import Tensor, nn
 
 import bidroute
+from bidroute._utils.wrappers import arguments_of
+from bidroute.layers import TokenAuction
 from bidroute.routers import Auction
+from bidroute.routes import NothingToConvert
 
 LOW_BUDGET = 0.3
 TOLERANCE = 1e-3
@@ -43,9 +46,13 @@ def examine(architecture: str, **options: Any) -> Result:
     except Exception as error:
         return Result("not built", _line(error))
     model = copy.deepcopy(stock)
+    options |= {"target_compute": 0.5, "steps": 2, "num_experts": 6}
+    if options.get("route") == "tokens":
+        options["target_compute"] = 0.7  # A prompt's last tokens stay, and these have only 12.
+        if "logits_to_keep" in arguments_of(stock.forward):
+            batch = batch | {"logits_to_keep": 1}
     try:
-        options |= {"target_compute": 0.5, "steps": 2, "num_experts": 6}
-        bidroute.convert(model, [batch], **options)
+        _convert(model, batch, options)
     except Exception as error:
         return Result("refused", _line(error))
     try:
@@ -57,6 +64,16 @@ def examine(architecture: str, **options: Any) -> Result:
     if failed:
         return Result("different", ", ".join(failed))
     return Result("same", f"{len(masks)} layers skip {sides} padding")
+
+
+def _convert(model: nn.Module, batch: Batch, options: dict[str, Any]) -> None:
+    """A causal model that returns every token is converted for its last, as its refusal advises."""
+    try:
+        bidroute.convert(model, [batch], **options)
+    except NothingToConvert as error:
+        if "picks the last token" not in str(error):
+            raise
+        bidroute.convert(model, [batch], forward=lambda m, b: m(**b)[0][:, -1], **options)
 
 
 @torch.no_grad()
@@ -76,10 +93,15 @@ def _checks(stock: nn.Module, model: nn.Module, batch: Batch) -> Iterator[tuple[
     unmasked = bidroute.unbind_mask(copy.deepcopy(model))
     for name, each in batches.items():
         yield f"low budget with {name}", _same(_answers(model, each), _answers(unmasked, each))
-    if (right := batches.get("right padding")) and _fares_alike_alone(stock, right):
+    right = batches.get("right padding")
+    if right and _runs(stock, _alone(right)[1]) and _fares_alike_alone(stock, right):
         yield "a sample alone", _fares_alike_alone(model, right)
     if (left := batches.get("left padding")) and _in_pieces(stock, left):
         yield "a prompt in pieces", _same(_in_pieces(model, left), _in_pieces(unmasked, left))
+
+    if "logits_to_keep" in batch and _is_causal(model):
+        every = batch | {"logits_to_keep": 0}
+        yield "every position", _same(_answers(model, every), _answers(stock, every))
 
     last = batches.get("right padding", batch)
     with tempfile.TemporaryDirectory() as folder:
@@ -88,6 +110,11 @@ def _checks(stock: nn.Module, model: nn.Module, batch: Batch) -> Iterator[tuple[
             routed, dense = bidroute.hf.from_pretrained(folder), type(stock).from_pretrained(folder)
             yield "our loader", _same(_answers(routed, last), _answers(model, last))
             yield "the stock loader", _same(_answers(dense, last), _answers(stock, last))
+
+
+def _is_causal(model: nn.Module) -> bool:
+    """Whether all its tokens that bid are in causal stacks."""
+    return all(m.block.convention.causal for m in model.modules() if isinstance(m, TokenAuction))
 
 
 def _padded(model: nn.Module, batch: Batch, side: str) -> Batch:
@@ -115,12 +142,17 @@ def _answers(model: nn.Module, batch: Batch) -> list[Tensor]:
     return answers
 
 
+def _alone(batch: Batch) -> tuple[Batch, Batch]:
+    """The first sample, with its padding and without."""
+    first = {name: t[:1] if isinstance(t, Tensor) else t for name, t in batch.items()}
+    end = int(first["attention_mask"].sum())
+    return first, first | {name: first[name][:, :end] for name in ("input_ids", "attention_mask")}
+
+
 def _fares_alike_alone(model: nn.Module, batch: Batch) -> bool:
     """Whether the first sample gets the same answers without its padding."""
-    first = {name: value[:1] for name, value in batch.items()}
-    length = int(first["attention_mask"].sum())
-    alone = first | {name: first[name][:, :length] for name in ("input_ids", "attention_mask")}
-    return _runs(model, alone) and _same(_answers(model, alone), _answers(model, first))
+    padded, alone = _alone(batch)
+    return _same(_answers(model, alone), _answers(model, padded))
 
 
 def _in_pieces(model: nn.Module, batch: Batch) -> list[Tensor]:
@@ -159,7 +191,7 @@ def _same(ours: list[Tensor], theirs: list[Tensor]) -> bool:
 
 def _line(error: Exception) -> str:
     text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text.partition(' left ')[2] or text}"[:200]
+    return f"{type(error).__name__}: {text.partition(' left ')[2] or text}"[:300]
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ whether a call from outside is served. A `Shortcut` hands one module's call to t
 entrance has left for this thread, since the model's own code lies between the two.
 """
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -35,13 +36,11 @@ class Entrance:
         if is_compiling() or ((calls := SERVING.values) and calls[-1][0] is self.served):
             return stock(*args, **kwargs)
         runtime = self.served.serving(self.scope)
-        calls.append((self.served, runtime))
-        try:
-            if runtime is None:
-                return stock(*args, **kwargs)
-            return runtime.enter(self.module, stock, args, kwargs)
-        finally:
-            calls.pop()
+        if runtime is None:
+            return SERVING.during((self.served, None), partial(stock, *args, **kwargs))
+        return SERVING.during(
+            (self.served, runtime), runtime.enter, self.module, stock, args, kwargs
+        )
 
 
 class Shortcut:

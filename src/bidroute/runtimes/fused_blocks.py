@@ -20,6 +20,7 @@ from bidroute._utils.passes import own_precision, unobserved
 from bidroute._utils.rejections import Rejection, call_theirs
 from bidroute._utils.tensors import mismatch
 from bidroute._utils.wrappers import arguments_of, is_patched
+from bidroute.core.key_bias import BIASED
 from bidroute.core.layer import RoutedLayer
 from bidroute.core.packed import PackedMask
 from bidroute.kernels.block import reference
@@ -71,7 +72,9 @@ class FusedBlock:
         self._kernel: tuple[Tensor, Any] | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._altered or torch.is_grad_enabled() or len(args) > len(self._names):
+        if self._altered or BIASED.values or torch.is_grad_enabled():
+            return None
+        if len(args) > len(self._names):
             return None
         named = dict(zip(self._names, args, strict=False)) | kwargs
         x = named.pop(self._names[0], None)

@@ -15,7 +15,7 @@ from bidroute import budget, convert, fixed_counts, track
 from bidroute.routes.tokens.bidder import TokenBidder
 from bidroute.routes.tokens.fused import FusedRound
 from bidroute.routes.tokens.groups import Batch
-from bidroute.routes.tokens.joins import Round, Rules
+from bidroute.routes.tokens.joins import Round, Rules, Spacing
 from bidroute.routes.tokens.novelty import Novelty
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
@@ -25,10 +25,10 @@ CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 @pytest.mark.parametrize(
     ("lengths", "dim"), [([4], 1), ([9, 0, 1, 2, 3], 7), ([140, 131], 64), ([700, 5], 300)]
 )
-def test_the_fused_round_is_the_plain_one(lengths, dim):
-    rules = Rules(
-        TokenBidder(dim), torch.tensor(-1.0), torch.tensor([0.4, 0.9, 0.6, 1.0]), Novelty(dim)
-    )
+@pytest.mark.parametrize("spacing", [Spacing(), Spacing(1, last=1, recency=-0.5), Spacing(15, 3)])
+def test_the_fused_round_is_the_plain_one(lengths, dim, spacing):
+    powers = torch.tensor([0.4, 0.9, 0.6, 1.0])
+    rules = Rules(TokenBidder(dim), torch.tensor(-1.0), powers, Novelty(dim), spacing)
     for parameter in rules.bidder.parameters():
         parameter.add_(torch.randn_like(parameter) * 0.5 * parameter.shape[-1] ** -0.5)
     x = torch.randn(len(lengths), max(lengths), dim) + 0.5
@@ -40,7 +40,12 @@ def test_the_fused_round_is_the_plain_one(lengths, dim):
     assert_close(fused.sensitivities[real], plain.sensitivities[real], **CLOSE)
     assert_close(fused.bids[bidding], plain.bids[bidding], **CLOSE)
     assert fused.bids[~bidding].isposinf().all()
+    bidding = bidding & plain.bids.isfinite()
+    if not bidding.any():
+        return
     assert_close(fused.partners[bidding], plain.partners[bidding])
+    gaps = plain.partners - torch.arange(2, x.shape[1], 2)
+    assert gaps[bidding].abs().max() <= (spacing.reach or x.shape[1])
     stays = ~bidding | (fused.bids > fused.bids[bidding].median())
     (ours, y), (theirs, expected) = fused.join(stays), plain.join(stays)
     assert_close(y, expected, **CLOSE)

@@ -220,7 +220,7 @@ class Deaf(FusedBlock):
     [
         DENSE["llama"],
         DENSE["gpt2"],
-        DENSE["t5"],
+        (lambda: tf.DebertaV2Model(tf.DebertaV2Config(**TEXT)), text),
         (lambda: tf.CLIPTextModel(tf.CLIPTextConfig(**TEXT)), lambda: text()["input_ids"]),
         (lambda: Own(Windowed), lambda: {"x": torch.randn(2, 64, 16)}),
         (lambda: Own(Deaf).bfloat16(), lambda: {"x": torch.randn(2, 20, 16).bfloat16()}),
@@ -241,7 +241,7 @@ def test_a_stack_that_does_not_qualify_is_left_with_its_reason(caplog):
     with caplog.at_level(logging.INFO, "bidroute"):
         convert(build(), [draw()], target_compute=0.8, steps=2, route="tokens")
     assert "model.encoder.layers (1 blocks)" in caplog.text
-    assert "left model.decoder.layers: its blocks take no additive mask, or depend" in caplog.text
+    assert "left model.decoder.layers: its blocks need more of their cache" in caplog.text
 
 
 @pytest.mark.parametrize("fatal_call", [8, 20, 30])

@@ -37,7 +37,8 @@ def find_layers[L](
     model, first = task.model, partial(task.run, sample[0])
     with ExitStack() as undo:
         unfuse(model, undo)
-        sites, left = _choose(model, discover(model, first), task.names)
+        sites, alike = discover(model, first)
+        sites, left = _choose(model, sites, task.names)
         sites, unlike = probe_sites(model, sites, first)
         left |= unlike
         masks = _masks(task, sites, first)
@@ -68,6 +69,7 @@ def find_layers[L](
             return []
 
         done = attempt(sites) if sites else []
+        left |= {} if done else alike  # Attention can look alike too, so they are not always said.
         reasons = "".join(f"\n  left {name}: {reason}" for name, reason in left.items())
         if not done:
             raise NothingToConvert(

@@ -49,10 +49,11 @@ def affine(module: nn.Module) -> tuple[Tensor, Tensor]:
     return weight, weight.new_zeros(len(weight))
 
 
-def discover(model: nn.Module, run: Callable[[], object]) -> list[Site]:
-    """Return the sites that `run` goes through, in order."""
+def discover(model: nn.Module, run: Callable[[], object]) -> tuple[list[Site], dict[str, str]]:
+    """Return the sites that `run` goes through, in order, and why others only look like one."""
     recent: deque[_Call] = deque(maxlen=2)
     sites: dict[str, Site] = {}
+    alike: dict[str, str] = {}
 
     def watch(
         name: str, size: torch.Size, _: nn.Module, args: tuple[Tensor, ...], y: object
@@ -63,6 +64,11 @@ def discover(model: nn.Module, run: Callable[[], object]) -> list[Site]:
         x, y = (t.reshape(-1, t.shape[-1])[:_ROWS].clone() for t in (args[0], y))
         if site := _match(list(recent), name, x):
             sites.setdefault(name, site)
+        elif recent and _widens_and_narrows(recent[-1], x, y):
+            alike[name] = (
+                f"what lies between {recent[-1].name} and it is none of our activations, or more "
+                "than one, such as a norm"
+            )
         recent.append(_Call(name, x, y))
 
     mixtures = [module for module in model.modules() if isinstance(module, MixtureOfExperts)]
@@ -74,7 +80,12 @@ def discover(model: nn.Module, run: Callable[[], object]) -> list[Site]:
                     module.register_forward_hook(partial(watch, name, weight.shape))
                 )
         run()
-    return list(sites.values())
+    return list(sites.values()), {name: why for name, why in alike.items() if name not in sites}
+
+
+def _widens_and_narrows(up: _Call, hidden: Tensor, y: Tensor) -> bool:
+    dim, units = y.shape[1], hidden.shape[1]
+    return up.x.shape[1] == dim < units and up.y.shape[1] in (units, 2 * units)
 
 
 def _match(recent: list[_Call], down: str, hidden: Tensor) -> Site | None:

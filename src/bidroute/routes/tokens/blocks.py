@@ -7,26 +7,59 @@ from torch import Tensor, nn
 
 from bidroute._torch import children_of
 from bidroute._utils.hooks import watched, watched_in_backward
-from bidroute._utils.rejections import call_theirs
+from bidroute._utils.rejections import InputError, call_theirs
+from bidroute._utils.tensors import linear_dtype
 from bidroute._utils.wrappers import arguments_of
+from bidroute.core.key_bias import KeyBias
 from bidroute.core.layer import RoutedLayer
 from bidroute.core.padding import HIDDEN, Side
+from bidroute.routes.tokens.cache import forget, is_cache
+from bidroute.routes.tokens.groups import at_hand
+from bidroute.routes.tokens.roles import SAMPLES, TOKENS, Places, Role, gathered, parts_of
 
 # What a block calls its auction.
 NAME = "token_auction"
-# Switches that transformers passes in **kwargs, and that joined tokens cannot serve.
-_NEEDS_EVERY_TOKEN = "is_causal", "output_attentions"
+_MAPS = "output_attentions"
+_PAIRWISE = Role("mask", 0, (SAMPLES, 1, TOKENS, TOKENS), "float32")
 
 
 class Convention(NamedTuple):
     """How the blocks of a stack take their arguments, as found by running them."""
 
-    mask: str  # the argument that is added to the attention scores
+    mask: str  # the argument that is added to the attention scores; "" if there is none
     mask_dims: int  # 4 for [batch, 1, 1, tokens], or 2 for [batch, tokens]
     length_first: bool = False  # whether the input is [tokens, batch, features]
     true_is_real: bool = True  # what a boolean mask means
     harmless: tuple[str, ...] = ()  # other arguments, which hold for any tokens
     unread: Side | None = None  # the padding whose outputs the model is known not to use
+    roles: tuple[Role, ...] | None = None  # None if the blocks don't know where a token stands
+    causal: bool = False
+    causal_without_mask: bool = False
+    reader: str = (
+        ""  # the class of the model that is known to read only a causal stack's last token
+    )
+    exposed: bool = False  # whether that model returns the other tokens too
+    decoder: str = ""  # the blocks that attend to this stack's output, as seen from its list
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Convention:
+        """The inverse of `_asdict`, after JSON."""
+        own = cls(**record)
+        roles = None if own.roles is None else tuple(map(Role.from_record, record["roles"]))
+        return own._replace(harmless=tuple(own.harmless), roles=roles)
+
+    @property
+    def skipped(self) -> int:
+        """The first tokens, which must stay where they are."""
+        return max([0] + [role.skipped for role in self.roles or ()])
+
+
+class Call(NamedTuple):
+    """One call of a block, as the model made it."""
+
+    x: Any
+    named: dict[str, Any]
+    y: Any
 
 
 class Block:
@@ -35,6 +68,7 @@ class Block:
     def __init__(self, module: nn.Module, convention: Convention) -> None:
         self.module, self.convention = module, convention
         self.stock = module.forward
+        self.folds_bias = True  # into causal attention, until the block shows that it can't
         self._config = next((m.config for m in module.modules() if "config" in vars(m)), None)
         parameters = arguments_of(type(module).forward).values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)][1:]
@@ -77,11 +111,48 @@ class Block:
         """From the block's layout to batch first, or back."""
         return x.transpose(0, 1) if self.convention.length_first else x
 
+    def placed(
+        self, named: dict[str, Any], places: Places, x: Tensor, in_order: bool = True
+    ) -> dict[str, Any]:
+        """The arguments of a call on `x` [B, L, D], for some of its tokens. A mask is additive."""
+        convention = self.convention
+        if convention.roles is None:
+            return named
+        if (mask := named.get(convention.mask)) is not None:
+            mask = _PAIRWISE.gather(mask.expand(-1, -1, x.shape[1], -1), places)
+            mask = mask if mask.is_floating_point() else _additive(self._visible(mask), x)
+        elif convention.causal and not in_order:
+            mask = _additive(_in_order(places.tokens), x)
+        return {**gathered(convention.roles, named, places), convention.mask: mask}
+
     def run(self, x: Tensor, bias: Tensor | None, named: dict[str, Any]) -> tuple[Tensor, Any]:
-        """The output for `x` [b, n, D] with `bias` [b, n] on its keys, and what wrapped it."""
+        """The output for `x` [b, n, D] with `bias` [b, n] on its keys, and what wrapped it.
+
+        The `named` arguments must have been `placed`.
+        """
+        name = self.convention.mask
+        if not name:
+            if bias is None:
+                return self.run_as_called(x, named)
+            result = (mode := KeyBias(bias)).call(self.run_as_called, x, named)
+            if not mode.heeded:
+                raise InputError("Joined tokens need a block that takes its mask as an argument.")
+            return result
+        if self.convention.causal and named.get(name) is None and bias is not None:
+            if self.folds_bias and at_hand(x):
+                result = (mode := KeyBias(bias)).call(self.run_as_called, x, named)
+                if mode.heeded:
+                    return result
+                self.folds_bias = False
+                forget(named)
+            order = torch.arange(x.shape[1], device=x.device)[None]
+            named = named | {name: _additive(_in_order(order), bias)}
         if bias is not None and bias.ndim < self.convention.mask_dims:
             bias = bias[:, None, None]
-        return self.run_as_called(x, {**named, self.convention.mask: bias})
+        if self.convention.roles is not None and (pairs := named.get(name)) is not None:
+            # A row of nothing but -inf would give NaN, which a weight of 0 does not hide.
+            bias = pairs if bias is None else (pairs + bias).clamp(min=torch.finfo(bias.dtype).min)
+        return self.run_as_called(x, {**named, name: bias})
 
     def run_as_called(self, x: Tensor, named: dict[str, Any]) -> tuple[Tensor, Any]:
         """`run`, with the mask that is among the `named` arguments."""
@@ -96,16 +167,33 @@ class Block:
         """`y` [B, L, D] as the block would return it."""
         return (self.turn(y), *like[1:]) if isinstance(like, tuple) else self.turn(y)
 
-    def obstacle(self, named: dict[str, Any]) -> str | None:
+    def gives_attentions(self, named: dict[str, Any]) -> bool:
+        """Whether the call or transformers' config asks for attention maps."""
+        return bool(named.get(_MAPS) or getattr(self._config, _MAPS, False))
+
+    def obstacle(self, named: dict[str, Any], x: Tensor) -> str | None:
         """The name of an argument, besides the mask, under which tokens cannot be joined."""
-        # transformers' config can ask for attention maps too, and hooks then gather them.
-        if getattr(self._config, "output_attentions", False):
-            return "output_attentions"
+        convention = self.convention
+        if self.gives_attentions(named):
+            return _MAPS
+        if convention.causal and named.get("is_causal") is False:
+            return "is_causal=False"
+        unmasked = named.get(convention.mask) is None
+        if convention.causal and unmasked and not convention.causal_without_mask:
+            return "no mask"
+        roles = convention.roles or ()
+        for role in roles:
+            value = named.get(role.name)
+            if value is not None and not role.fits(parts_of(value)[role.part], *x.shape[:2]):
+                return f"{role.name} of another shape"
+        known = (*convention.harmless, *[role.name for role in roles])
         for name, value in named.items():
-            if value is None or value is False or name == self.convention.mask:
+            if value is None or value is False or name == convention.mask:
+                continue
+            if convention.causal and (name == "is_causal" or is_cache(value)):
                 continue
             may_matter = name in self.names or (isinstance(value, Tensor) and value.ndim > 0)
-            if name in _NEEDS_EVERY_TOKEN or (may_matter and name not in self.convention.harmless):
+            if name == "is_causal" or (may_matter and name not in known):
                 return name
         return None
 
@@ -117,6 +205,8 @@ class Block:
             mask.is_floating_point() or mask.dtype == torch.bool
         ):
             return None
+        if self.convention.roles is not None:
+            return self._padding_among_pairs(mask, x)
         keys = mask if mask.ndim == 2 else mask[:, 0, 0]
         plain = (
             (mask == keys[:, None, None]).all()
@@ -124,8 +214,37 @@ class Block:
             else keys.new_ones((), dtype=torch.bool)
         )
         if mask.dtype == torch.bool:
-            real = keys if self.convention.true_is_real else ~keys
+            real = self._visible(keys)
         else:
             real = keys == 0
             plain &= (real | (keys <= HIDDEN)).all()
         return real.expand(x.shape[:2]), plain
+
+    def _padding_among_pairs(self, mask: Tensor, x: Tensor) -> tuple[Tensor, Tensor] | None:
+        """A real token sees itself. Windows are gathered, but a join must not cross a border."""
+        samples, length, _ = x.shape
+        if mask.shape[2] not in (length, 1) or mask.shape[0] not in (samples, 1):
+            return None
+        visible = self._visible(mask[:, 0]).expand(-1, length, -1)
+        own = torch.arange(length, device=mask.device)
+        real = visible[:, own, own]
+        linked = visible[:, own[1:], own[:-1]]
+        if not self.convention.causal:
+            linked = linked & visible[:, own[:-1], own[1:]]
+        plain = (linked | ~real[:, 1:] | ~real[:, :-1]).all() & (real | ~visible.any(1)).all()
+        return real.expand(samples, length), plain
+
+    def _visible(self, mask: Tensor) -> Tensor:
+        if mask.is_floating_point():
+            return mask > HIDDEN
+        return mask if self.convention.true_is_real else ~mask
+
+
+def _in_order(places: Tensor) -> Tensor:
+    """[b, 1, n, n], the causal mask of tokens at these `places` [b, n]."""
+    return places[:, None, :, None] >= places[:, None, None]
+
+
+def _additive(visible: Tensor, like: Tensor) -> Tensor:
+    dtype = linear_dtype(like)
+    return torch.where(visible, like.new_zeros((), dtype=dtype), torch.finfo(dtype).min)

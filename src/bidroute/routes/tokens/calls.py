@@ -14,9 +14,11 @@ from bidroute.core.context import SamplePrices, at_prices
 from bidroute.core.layer import RoutedLayer
 from bidroute.core.masks import with_mask
 from bidroute.routes.tokens.blocks import Block
+from bidroute.routes.tokens.cache import Keys, fill, is_cache, standing_in
 from bidroute.routes.tokens.costs import BlockMeter
 from bidroute.routes.tokens.groups import Batch, Group, at_hand, surely
 from bidroute.routes.tokens.packed import run_packed, trace_packed
+from bidroute.routes.tokens.roles import Places
 from bidroute.routes.tokens.rounds import Outcome
 
 
@@ -28,12 +30,14 @@ class Run(NamedTuple):
     y: Tensor  # [b, n, D]
     padding: tuple[Group, Tensor] | None  # the padding that is read, and its output
     like: Any  # what the block returned
+    keys: Keys | None = None  # what it gave to a cache
 
 
 class _Call(NamedTuple):
     named: dict[str, Any]  # the block's other arguments
     power: Tensor  # of a token's size, in attention
     fixed: bool  # whether the counts are
+    x: Tensor  # the block's input
 
 
 class BlockRunner:
@@ -41,7 +45,8 @@ class BlockRunner:
 
     def __init__(self, block: Block, meter: BlockMeter) -> None:
         self.block, self.meter = block, meter
-        self._packable = block.convention.mask_dims == 4  # until the block shows that it isn't
+        # Until the block shows that it isn't.
+        self._packable = block.convention.mask_dims == 4 and block.convention.roles is None
 
     def run(
         self,
@@ -53,12 +58,21 @@ class BlockRunner:
         fixed: bool,
     ) -> list[Run]:
         """Run the block on the `outcomes` of the rounds for its input `x`."""
-        runs, call = [], _Call(named, power, fixed)
+        runs = []
         for outcome in outcomes:
             for part, rows in outcome.group.split(self.packs(x)):
                 kept = outcome.x if rows is None else outcome.x[rows, : part.sizes.shape[1]]
-                runs.append(self._run(part, kept.to(x.dtype), x, batch, call))
+                own, keys = (named, None) if self._as_called(part, batch) else standing_in(named)
+                run = self._run(part, kept.to(x.dtype), x, batch, _Call(own, power, fixed, x))
+                runs.append(run._replace(keys=keys))
+        if calls := [run.keys for run in runs if run.keys and run.keys.updates]:
+            (cache,) = filter(is_cache, named.values())
+            fill(cache, calls, partial(_spread_all, batch, runs))
         return runs
+
+    def _as_called(self, group: Group, batch: Batch) -> bool:
+        """Whether the model's own arguments suit this group as they are."""
+        return self.block.convention.roles is None or (group.is_whole and batch.real is None)
 
     def run_in_stock_layout(
         self, batch: Batch, outcomes: list[Outcome], x: Tensor, named: dict[str, Any], power: Tensor
@@ -76,7 +90,10 @@ class BlockRunner:
             if batch.real is not None:
                 tokens = tokens.where(batch.real[..., None], x)
                 bias = bias.where(batch.real, torch.finfo(bias.dtype).min)
-            call = partial(block.run, block.turn(block.turn(tokens).contiguous()), bias, named)
+            carriers = batch.carriers
+            places = Places(whole.samples, carriers.where(carriers >= 0, whole.places), len(x))
+            tokens = block.turn(block.turn(tokens).contiguous())
+            call = partial(block.run, tokens, bias, block.placed(named, places, x, in_order=False))
         else:
             call = partial(block.run_as_called, x, named)
         with _prices_of(nested := self.meter.nested, whole, block.convention.length_first):
@@ -102,6 +119,12 @@ class BlockRunner:
 
     def _run(self, group: Group, kept: Tensor, x: Tensor, batch: Batch, call: _Call) -> Run:
         """Run the block on a group's `kept` tokens, and on the padding of `x` that is read."""
+        if self.block.convention.roles is not None and self._as_called(group, batch):
+            with _prices_of(self.meter.nested, group, self.block.convention.length_first):
+                y, like = with_mask(
+                    self.meter.nested, None, self.block.run_as_called, x, call.named
+                )
+            return Run(group, group, y, None, like)
         if batch.read is None:
             y, like = self._call(group, kept, group.sizes, call)
             return Run(group, group, y, None, like)
@@ -121,7 +144,8 @@ class BlockRunner:
 
     def _call(self, group: Group, x: Tensor, sizes: Tensor, call: _Call) -> tuple[Tensor, Any]:
         """Call the block on `x`, whose tokens count about `sizes` times in attention."""
-        bias, named = None, call.named
+        places = Places(group.samples, group.places, group.batch_size)
+        bias, named = None, self.block.placed(call.named, places, call.x)
         if group.ragged:
             bias = (sizes.clamp(min=1).log() * call.power).to(linear_dtype(x))
             bias = bias.where(sizes > 0, torch.finfo(bias.dtype).min)
@@ -151,6 +175,13 @@ def output_of(batch: Batch, runs: list[Run]) -> Tensor:
         return y
     padding = batch.by_sample([_spread(*run.padding) for run in runs if run.padding])
     return padding.where(batch.read[..., None], y)
+
+
+def _spread_all(batch: Batch, runs: list[Run], values: list[Tensor]) -> Tensor:
+    """[B, L, ...], from a value [b, n, ...] for each token that the `runs` ran on."""
+    widths = [run.group.sizes.shape[1] for run in runs]
+    own = [t.narrow(1, t.shape[1] - n, n) for t, n in zip(values, widths, strict=True)]
+    return batch._replace(groups=[run.group for run in runs]).spread(own)
 
 
 def _spread(read: Group, y: Tensor) -> Tensor:

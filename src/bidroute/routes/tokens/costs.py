@@ -15,6 +15,7 @@ from bidroute.core.layer import Bill, RoutedLayer, Spending
 from bidroute.core.masks import with_mask
 from bidroute.moe.costs import nested_flops, structure_of
 from bidroute.routes.tokens.blocks import NAME, Block
+from bidroute.routes.tokens.roles import made_up
 
 
 class BlockCosts(NamedTuple):
@@ -63,14 +64,14 @@ class BlockMeter:
         block, module = self._block, self._block.module
 
         def run(x: Tensor) -> object:
-            return with_mask(self.nested, None, block.run, x, None, {})
+            named = made_up(block.convention.roles or (), x)
+            return with_mask(self.nested, None, block.run, x, None, named)
 
         zeros = partial(torch.zeros, dtype=torch.float32, device="cpu")
-        short, long = (probe(module, zeros(1, n, self._dim), run)[1] / n for n in (4, 8))
-        nested = (
-            nested_flops(module, zeros(1, 4, self._dim), run, but=getattr(module, NAME, None)) / 4
-        )
-        return BlockCosts(2 * short - long, (long - short) / 4, nested)
+        few = 4 + block.convention.skipped
+        short, long = (probe(module, zeros(1, n, self._dim), run)[1] / n for n in (few, 2 * few))
+        nested = nested_flops(module, zeros(1, few, self._dim), run, getattr(module, NAME, None))
+        return BlockCosts(2 * short - long, (long - short) / few, nested / few)
 
 
 def bill(costs: BlockCosts, decision: Decision) -> Bill:

@@ -25,12 +25,16 @@ class FusedRound(Round):
         parameters = (self._view(getattr(bidder, name)) for name in kernel.Bidder._fields)
         kernel.appraise(self._crew(samples), self._tokens, kernel.Bidder(*parameters), MAX_LOG)
 
+        spacing, rivals = self.rules.spacing, self._tokens
+        if (pinned := spacing.pinned(self.group.sizes)) is not None:
+            squares.masked_fill_(pinned, torch.inf)
+        if spacing.apart:
+            rivals = rivals._replace(squares=self._view(squares * (1 + spacing.apart)))
         bids = self.x.new_empty(samples, (length - 1) // 2)
         partners = torch.empty_like(bids, dtype=torch.int64)
         crew = self._crew(samples * pieces(bids.shape[1], WIDTH))
-        kernel.bid(
-            crew, self._tokens, self._view(self.rules.log_level), matrix(bids), matrix(partners)
-        )
+        level, reach = self._view(self.rules.log_level), spacing.reach or length
+        kernel.bid(crew, rivals, level, reach, matrix(bids), matrix(partners))
         return sensitivities, bids, partners
 
     def join(self, stays: Tensor, width: int | None = None) -> tuple[Group, Tensor] | None:

@@ -19,6 +19,31 @@ from bidroute.routes.tokens.novelty import Novelty
 BIDDERS, PARTNERS = slice(2, None, 2), slice(1, None, 2)
 MAX_LOG = 15  # of a sensitivity
 _TINY = 1e-20
+_STRIP = 256  # So many bidders look for partners at a time, which keeps the memory linear.
+
+
+class Spacing(NamedTuple):
+    """What a token's place in its sample means for its bid."""
+
+    reach: int = 0  # how far its partner may be, among the tokens that are left; 0 for any
+    first: int = 0  # So many of the first tokens stay,
+    last: int = 0  # and so many of the last.
+    recency: float = 0  # Sensitivity goes with this power of the distance from the end.
+    apart: float = 0  # Equal tokens at two places differ by this share of their squared lengths.
+
+    def pinned(self, sizes: Tensor) -> Tensor | None:
+        """[b, n], the tokens that neither join nor are joined, besides the very first."""
+        if self.first < 2 and not self.last:
+            return None
+        places = torch.arange(sizes.shape[1], device=sizes.device)
+        return (places < self.first) | (places >= (sizes > 0).sum(1, True) - self.last)
+
+    def weighted(self, bids: Tensor, sizes: Tensor) -> Tensor:
+        """The `bids` of the `BIDDERS`, by their recency."""
+        if not self.recency:
+            return bids
+        to_the_end = sizes.sum(1, True) - sizes.cumsum(1) + 1
+        return bids * to_the_end[:, BIDDERS].pow(self.recency)
 
 
 class Rules(NamedTuple):
@@ -28,6 +53,7 @@ class Rules(NamedTuple):
     log_level: Tensor
     powers: Tensor
     novelty: Novelty
+    spacing: Spacing = Spacing()
 
 
 class Round:
@@ -42,12 +68,13 @@ class Round:
     def __init__(self, rules: Rules, group: Group, x: Tensor) -> None:
         self.rules, self.group, self.x = rules, group, x
         with torch.no_grad():
-            self.sensitivities, self.bids, self.partners = self.bid()
+            self.sensitivities, bids, self.partners = self.bid()
+            self.bids = rules.spacing.weighted(bids, group.sizes)
 
     def bid(self) -> tuple[Tensor, Tensor, Tensor]:
         (bidder, log_level, *_), x, sizes = self.rules, self.x.detach(), self.group.sizes
         sensitivities = bidder(x, _shares(sizes)).clamp_(-MAX_LOG, MAX_LOG).exp_()
-        harm, partners = least_harm(x, sizes, sensitivities, self.group.ragged)
+        harm, partners = least_harm(x, sizes, sensitivities, self.group.ragged, self.rules.spacing)
         # Harm counts against the sample's mean sensitivity, without that of the first token.
         mean = (_shares(sizes[..., 1:]) * sensitivities[..., 1:]).sum(1, True)
         # In this order, since OpenVINO 2026 would invert a constant that is divided by `mean`.
@@ -78,27 +105,49 @@ class Round:
     def flops(self) -> Tensor:
         """[b], of the bids."""
         (by_token, by_sample), tokens = self.rules.bidder.flops, self.group.totals
-        pairs = (tokens // 2) * ((tokens - 1) // 2)
+        partners, reach = tokens // 2, self.rules.spacing.reach
+        pairs = (partners.clamp(max=reach + 1) if reach else partners) * ((tokens - 1) // 2)
         return by_sample + by_token * tokens + 2 * self.x.shape[2] * pairs
 
 
 def least_harm(
-    x: Tensor, sizes: Tensor, sensitivities: Tensor, ragged: bool
+    x: Tensor, sizes: Tensor, sensitivities: Tensor, ragged: bool, spacing: Spacing
 ) -> tuple[Tensor, Tensor]:
     """For each of the `BIDDERS`, the least harm that joining does, and the place of that partner.
 
     Joining t and j does ‖x_t − x_j‖² × (u_t + u_j) ÷ (1/s_t + 1/s_j), for sensitivities u, sizes s.
     """
-
-    def pairwise_sum(values: Tensor) -> Tensor:
-        return values[..., BIDDERS].unsqueeze(2) + values[..., PARTNERS].unsqueeze(1)
-
-    squares = _length(x).square()
-    if ragged:  # Filler is infinitely far from everything.
+    squares, places = (
+        _length(x).square() * (1 + spacing.apart),
+        torch.arange(x.shape[1], device=x.device),
+    )
+    reach = spacing.reach
+    if (pinned := spacing.pinned(sizes)) is not None:
+        squares = squares.masked_fill(pinned, torch.inf)
+    if ragged:  # Filler too is infinitely far from everything.
         squares, sizes = squares.where(sizes > 0, torch.inf), sizes.clamp(min=1)
-    harm = pairwise_sum(squares).baddbmm(x[:, BIDDERS], x[:, PARTNERS].mT, alpha=-2)
-    least, partners = harm.mul_(pairwise_sum(sensitivities)).div_(pairwise_sum(1 / sizes)).min(-1)
-    return least, 2 * partners + 1
+
+    def among(bidders: slice, partners: slice) -> tuple[Tensor, Tensor]:
+        def pairwise_sum(values: Tensor) -> Tensor:
+            return values[..., bidders].unsqueeze(2) + values[..., partners].unsqueeze(1)
+
+        harm = pairwise_sum(squares).baddbmm(x[:, bidders], x[:, partners].mT, alpha=-2)
+        harm = harm.mul_(pairwise_sum(sensitivities)).div_(pairwise_sum(1 / sizes))
+        if reach:
+            near = (places[bidders].unsqueeze(1) - places[partners]).abs() <= reach
+            harm = harm.where(near, torch.inf)
+        least, best = harm.min(-1)
+        return least, 2 * best + partners.start
+
+    if torch.compiler.is_compiling() or x.shape[1] <= 2 * _STRIP:  # A graph has no loops.
+        return among(BIDDERS, PARTNERS)
+    strips = []
+    for start in range(2, x.shape[1], 2 * _STRIP):
+        stop = start + 2 * _STRIP
+        near = slice(max(start - reach, 1) | 1, stop + reach, 2) if reach else PARTNERS
+        strips.append(among(slice(start, stop, 2), near))
+    least, partners = (torch.cat(each, 1) for each in zip(*strips, strict=True))
+    return least, partners
 
 
 def join(

@@ -72,7 +72,7 @@ class Places(NamedTuple):
 def scratch_bytes(length: int, dim: int, hidden: int) -> int:
     """What a thread needs for any step."""
     appraising = (_CHUNK + 2) * dim + (length + 1) * hidden
-    numbers = max(appraising, (ROWS + 5) * WIDTH, 3 * length)
+    numbers = max(appraising, (ROWS + 6) * WIDTH, 3 * length)
     return products.SCRATCH + FLOAT32 * pieces(numbers, WIDTH) * WIDTH
 
 
@@ -121,7 +121,9 @@ def appraise(share: Share, tokens: Tokens, bidder: Bidder, max_log: int) -> None
 
 
 @Step
-def bid(share: Share, tokens: Tokens, log_level: Matrix, bids: Matrix, partners: Matrix) -> None:
+def bid(
+    share: Share, tokens: Tokens, log_level: Matrix, reach: int, bids: Matrix, partners: Matrix
+) -> None:
     """Write the bids and partners of one strip of one sample's bidders."""
     strips = pieces(bids.width, WIDTH)
     sample, first = share.number // strips, share.number % strips * WIDTH
@@ -129,15 +131,17 @@ def bid(share: Share, tokens: Tokens, log_level: Matrix, bids: Matrix, partners:
     bidders, odd = _every_other(x, 2), _every_other(x, 1)
     strip = rows(bidders, min(first, bidders.height), WIDTH)
     dots = dense(share.scratch + products.SCRATCH, ROWS, WIDTH)
-    # A bidder's square, sensitivity, 1 ÷ size, least harm and that partner lie along one lane.
-    lanes = dense(end_of(dots), 5, WIDTH)
+    # A bidder's square, sensitivity, 1 ÷ size, least harm, that partner and its own place lie along
+    # one lane.
+    lanes = dense(end_of(dots), 6, WIDTH)
     for lane in range(WIDTH):
         facts = _facts(tokens, sample, 2 * (first + lane + 1)) if lane < strip.height else (0, 0, 1)
-        for row, value in enumerate((*facts, math.inf, 1.0)):
+        for row, value in enumerate((*facts, math.inf, 1.0, 2.0 * (first + lane + 1))):
             _set(lanes, row, lane, value)
 
-    for start in range(0, odd.height if strip.height else 0, ROWS):
-        some = rows(odd, start, ROWS)
+    stop = min(first + strip.height + reach // 2 + 1, odd.height) if strip.height else 0
+    for start in range(max(first - reach // 2, 0), stop, ROWS):
+        some = rows(odd, start, min(ROWS, stop - start))
         _linear(share, some, strip, rows(dots, 0, some.height))
         for lane in range(0, strip.height, LENGTH):
             least, best = load(lanes, 3, lane), load(lanes, 4, lane)
@@ -147,6 +151,9 @@ def bid(share: Share, tokens: Tokens, log_level: Matrix, bids: Matrix, partners:
                 apart = load(lanes, 0, lane) + splat(square) - load(dots, row, lane) * 2
                 harm = apart * (load(lanes, 1, lane) + splat(sensitivity))
                 harm = harm / (load(lanes, 2, lane) + splat(inverse))
+                gap = load(lanes, 5, lane) - splat(place)
+                beyond = max(gap, splat(0) - gap) - splat(reach)
+                harm = where_positive(beyond, splat(math.inf), harm)
                 best = where_positive(least - harm, splat(place), best)
                 least = min(harm, least)
             store(lanes, 3, lane, least)

@@ -11,23 +11,30 @@ from bidroute._torch import children_of
 from bidroute._utils.passes import exporting_in_python, refuse_recording
 from bidroute._utils.rejections import Rejection
 from bidroute._utils.tensors import without_autocast
+from bidroute.checkpoint.records import absolute
 from bidroute.core.context import Decision
 from bidroute.core.layer import Bill, Spending
 from bidroute.routers import Auction, Routing
 from bidroute.routes.route import AddedLayer, host_of
 from bidroute.routes.tokens.bidder import TokenBidder
 from bidroute.routes.tokens.blocks import NAME, Block, Convention
+from bidroute.routes.tokens.cache import is_cache
 from bidroute.routes.tokens.calls import BlockRunner, output_of
 from bidroute.routes.tokens.costs import BlockMeter, bill, spending
+from bidroute.routes.tokens.decoder import shorten, unshorten
 from bidroute.routes.tokens.groups import Batch, Group, Sent, surely
-from bidroute.routes.tokens.joins import Rules
+from bidroute.routes.tokens.joins import Rules, Spacing
 from bidroute.routes.tokens.novelty import Novelty
+from bidroute.routes.tokens.prompts import Reader, before_the_last, model_around
 from bidroute.routes.tokens.rounds import ROUND_TOKENS, Outcome, hold, hold_fixed
 from bidroute.routes.tokens.stack import StackLink, TokenStack, warn_of_full_run
 
 # The powers of sensitivity and size in a mean's weights, of its restored length, and of its size in
 # attention. Fitting starts from these.
 _POWERS = (0.5, 1.0, 0.5, 1.0)
+
+
+_ROOM = 1024  # bytes, for the roles in a record
 
 
 class FixedShare(NamedTuple):
@@ -55,6 +62,7 @@ class TokenAuction(AddedLayer):
         depth: How many blocks the stack has.
         length: The tokens of a usual sample.
         holds: Whether tokens bid here. If not, the block only runs on those that are left.
+        spacing: How far a token may reach for its partner, and which must stay.
         fixed: Takes the place of the price, inside `fixed_counts`.
     """
 
@@ -86,7 +94,9 @@ class TokenAuction(AddedLayer):
         self.stack_link = StackLink(TokenStack(), self.block, index)
         self.fixed: FixedShare | None = None
         self.runner = BlockRunner(self.block, self.meter)
-        self._move_record(device)
+        self.spacing = Spacing(first=convention.skipped, last=int(convention.causal))
+        self._reader: Reader | None = None
+        self._move_record(device, None if convention.roles is None else _ROOM)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -110,6 +120,11 @@ class TokenAuction(AddedLayer):
     def attach(self, model: nn.Module, name: str) -> None:
         self.block.stock = self.block.module.forward
         super().attach(model, name)
+        # Another head may read every token, and so gets them all.
+        if type(around := model_around(model, name)).__name__ == self.block.convention.reader:
+            self._reader = Reader.enlist(around, self)
+        if decoder := self._decoder(model, name):
+            shorten(decoder)
         # The blocks of one list share one stack, which the first to come brings.
         siblings = host_of(model, name.rpartition(".")[0]).children()
         others = (getattr(block, NAME, self) for block in siblings)
@@ -119,10 +134,24 @@ class TokenAuction(AddedLayer):
         with Rejection():
             _ = self.meter.costs
 
+    def detach(self, model: nn.Module, name: str) -> None:
+        super().detach(model, name)
+        if self._reader is not None:
+            self._reader.release(model_around(model, name), self)
+            self._reader = None
+        if decoder := self._decoder(model, name):
+            unshorten(decoder)
+
+    def _decoder(self, model: nn.Module, name: str) -> nn.Module | None:
+        """The last auction has charge of it. An encoder may be loaded without its decoder."""
+        if not self.block.convention.decoder or self.index + 1 < self.depth:
+            return None
+        path = absolute(self.block.convention.decoder, name.rsplit(".", 2)[0])
+        return dict(model.named_modules()).get(path)
+
     @classmethod
     def from_saved(cls, model: nn.Module, name: str, record: dict[str, Any]) -> Self:
-        convention = Convention(**record["convention"])
-        convention = convention._replace(harmless=tuple(convention.harmless))
+        convention = Convention.from_record(record["convention"])
         sizes = (record[key] for key in ("dim", "index", "depth", "length"))
         return cls(host_of(model, name), convention, *sizes)
 
@@ -133,11 +162,12 @@ class TokenAuction(AddedLayer):
             **sizes,
             "longest": self.novelty.longest,
             "holds": self.holds,
+            "spacing": self.spacing,
         }
 
     def load_record(self, record: dict[str, Any]) -> None:
         self.length, self.novelty.longest = record["length"], record.get("longest", 0)
-        self.holds = record.get("holds", True)
+        self.holds, self.spacing = record.get("holds", True), Spacing(*record.get("spacing", ()))
 
     def forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the block, whose own `forward` is `stock`, on the tokens that win."""
@@ -153,7 +183,9 @@ class TokenAuction(AddedLayer):
         ):
             return stock(*args, **kwargs)
         x, fixed, last = block.turn(given), self.fixed is not None, self.index + 1 == self.depth
-        batch, watched = self.stack_link.take(given, named, fixed)
+        batch, watched = None, False
+        if self.may_join(named):
+            batch, watched = self.stack_link.take(given, named, fixed)
         if last:
             self.stack.drop()
         held = None if batch is None else self._hold(batch, x, reported)
@@ -177,6 +209,8 @@ class TokenAuction(AddedLayer):
             batch = batch._replace(groups=[run.group for run in runs])
             y = output_of(batch, runs)
             sent = Sent(runs[0].y, runs[0].padding) if exporting_in_python() else None
+        if last and block.convention.exposed:
+            y = _without_futures(batch, y)
         if reported:
             decision = self._decision(batch, outcomes, [run.ran for run in runs])
             y = self.context.report(decision, self.training, y)
@@ -185,6 +219,15 @@ class TokenAuction(AddedLayer):
             y = out[0] if isinstance(out, tuple) else out
             self.stack.leave(self.index, y, batch._replace(sent=sent))
         return out
+
+    def may_join(self, named: dict[str, Any]) -> bool:
+        """In a causal stack, only a prompt may be shortened: the call must read its end alone."""
+        if not self.block.convention.causal:
+            return True
+        if self.training or self._reader is None or not self._reader.reads_last_token:
+            return False
+        caches = [value for value in named.values() if is_cache(value)]
+        return not any(each.is_compileable or each.get_seq_length(self.index) for each in caches)
 
     def _hold(self, batch: Batch, x: Tensor, reported: bool) -> tuple[Batch, list[Outcome]] | None:
         """Each group's rounds. None if the mask turns out to do more than hide padding."""
@@ -237,7 +280,7 @@ class TokenAuction(AddedLayer):
 
     @property
     def rules(self) -> Rules:
-        return Rules(self.bidder, self.log_level, self.powers, self.novelty)
+        return Rules(self.bidder, self.log_level, self.powers, self.novelty, self.spacing)
 
     @property
     def auction(self) -> Auction:
@@ -270,3 +313,11 @@ class TokenAuction(AddedLayer):
 
     def extra_repr(self) -> str:
         return f"block {self.index + 1} of {self.depth}" + ("" if self.holds else ", no auction")
+
+
+def _without_futures(batch: Batch, y: Tensor) -> Tensor:
+    """NaN for all but the last token of a sample that had a join, so that none is read unawares."""
+    carriers = batch.carriers
+    real, own = carriers >= 0, torch.arange(y.shape[1], device=y.device)
+    joined = (real & (carriers != own)).any(1, True)
+    return y.masked_fill((joined & before_the_last(real)).unsqueeze(2), torch.nan)

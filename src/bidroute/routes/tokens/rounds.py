@@ -69,19 +69,23 @@ def hold_fixed(rules: Rules, kept: float, group: Group, x: Tensor, reported: boo
     rounds = math.ceil(math.log(kept) / math.log(1 - _MOST_LOST))
     lost = round(_SHARE_UNIT * (1 - kept ** (1 / max(rounds, 1))))
     outcome = Outcome(group, x, [], [])
+    staying = max(rules.spacing.first - 1, 0) + rules.spacing.last
     for _ in range(rounds):
         group, width = outcome.group, outcome.x.shape[1]
         # Rounded to the nearest, but no more than there are bidders.
-        most = min((width * lost + _SHARE_UNIT // 2) // _SHARE_UNIT, (width - 1) // 2)
+        most = min((width * lost + _SHARE_UNIT // 2) // _SHARE_UNIT, (width - 1 - staying) // 2)
         if most < 1:
             break
         this, totals = _round(rules, group, outcome.x), group.totals
-        losers = ((totals * lost + _SHARE_UNIT // 2) // _SHARE_UNIT).minimum((totals - 1) // 2)
+        losers = (totals * lost + _SHARE_UNIT // 2) // _SHARE_UNIT
+        losers = losers.minimum((totals - 1 - staying) // 2).clamp(min=0)
         if reported:
             outcome.bids.append((this.bids, group.flat_places[:, BIDDERS]))
             outcome.flops.append(this.flops)
         # Filler ranks last, even behind a NaN.
-        bids = this.bids.nan_to_num(nan=0).where(group.sizes[:, BIDDERS] > 0, torch.inf)
+        bids = this.bids.nan_to_num(nan=0, posinf=torch.inf).where(
+            group.sizes[:, BIDDERS] > 0, torch.inf
+        )
         # ONNX's sort is always stable, and its exporter has no rule for asking.
         order = bids.argsort() if torch.onnx.is_in_onnx_export() else bids.argsort(stable=True)
         ranks = order.argsort()

@@ -8,7 +8,7 @@ from bidroute._utils.progress import progress, say
 from bidroute._utils.tensors import linear_dtype, mismatch
 from bidroute.core.masks import real_positions
 from bidroute.core.usage import track
-from bidroute.pricing.calibration import CALIBRATION_BATCHES, find_price
+from bidroute.pricing.calibration import CALIBRATION_BATCHES
 from bidroute.pricing.market import Market
 from bidroute.routes.fit import Group, distil
 from bidroute.routes.losses import main_tensor
@@ -20,6 +20,8 @@ from bidroute.routes.tokens.blocks import NAME
 from bidroute.routes.tokens.discovery import Stack, find_stacks
 from bidroute.routes.tokens.layer import TokenAuction
 from bidroute.routes.tokens.placement import place_auctions
+from bidroute.routes.tokens.reach import fit_reach
+from bidroute.routes.tokens.readers import decoder_of, with_reader
 from bidroute.routes.tokens.sensitivities import fit_sensitivities
 
 # Four numbers a block need no more tokens than this to learn from, and a dial no more than this.
@@ -43,6 +45,11 @@ class TokenRoute(Route):
             stacks, left = find_stacks(model, lambda: task.run(batch), task.names)
             expected = main_tensor(task.run(batch))
             for stack in stacks:
+                if stack.convention.causal:
+                    if isinstance(read := with_reader(task, stack, batch), str):
+                        left[stack.name] = read
+                        continue
+                    stack = stack._replace(convention=read)
                 layers = _auctions(task, stack, batch)
                 with ExitStack() as trial:
                     self.install(model, layers, trial)
@@ -57,8 +64,8 @@ class TokenRoute(Route):
         reasons = "".join(f"\n  left {name}: {reason}" for name, reason in left.items())
         if not found:
             raise NothingToConvert(
-                "Found no stack of blocks whose tokens can be joined: like modules in a list, each "
-                'with unordered attention and an additive mask. Try route="experts".' + reasons
+                "Found no stack of blocks whose tokens can be joined: modules in a list, each "
+                'with attention that takes an additive mask. Try route="experts".' + reasons
             )
         say(f"Letting tokens bid in:{listed}{reasons}")
         return found
@@ -71,7 +78,7 @@ class TokenRoute(Route):
             with Market(task.model).at(0):
                 tokens = fit_sensitivities(task, auctions, stream, steps=2 * task.steps)
             steps = min(task.steps, max(round(_FITTING_TOKENS / tokens), 20))
-            price = find_price(task.model, self.sample(task)[::3], task.forward, task.target)
+            price = fit_reach(task, auctions, self.sample(task)[::3])
             distil(task, Group([layer.powers for layer in auctions], _POWERS_LR), steps, price)
 
     def thin(self, task: Task, layers: Layers, flops_a_second: float, exported: bool) -> None:
@@ -103,10 +110,12 @@ def _auctions(task: Task, stack: Stack, batch: Any) -> Layers:
     # On which side the model reads nothing that the stack puts out for padding, if on any.
     last, run = names[stack.blocks[-1]], partial(task.run, batch)
     unread = [] if task.mask is None else skippable(task.model, [last], run, task.mask)
-    convention = stack.convention._replace(unread=unread[0].side if unread else None)
+    side = unread[0].side if unread and not stack.convention.exposed else None
+    convention = stack.convention._replace(unread=side, decoder=decoder_of(task, stack, batch))
+    depth = len(stack.blocks)
     return {
         f"{names[block]}.{NAME}": TokenAuction(
-            block, convention, stack.dim, index, len(stack.blocks), stack.length
+            block, convention._replace(roles=roles), stack.dim, index, depth, stack.length
         )
-        for index, block in enumerate(stack.blocks)
+        for index, (block, roles) in enumerate(zip(stack.blocks, stack.roles, strict=True))
     }

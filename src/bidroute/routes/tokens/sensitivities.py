@@ -38,6 +38,7 @@ class _Sample(NamedTuple):
     level: float  # their mean, over that of all blocks
     spread: float  # the mean squared distance from the mean token
     mean: Tensor  # that token
+    log_distances: Tensor  # from the sample's end, less their mean
 
 
 def fit_sensitivities(
@@ -65,7 +66,10 @@ def fit_sensitivities(
         with without_autocast(layer.log_level):
             means = torch.stack([s.mean for s in seen[layer]])
             layer.novelty.fit(means, max(s.length for s in seen[layer]))
-            _regress(layer.bidder, seen.pop(layer), steps)
+            samples = seen.pop(layer)
+            if layer.block.convention.causal:
+                samples = _without_recency(layer, samples)
+            _regress(layer.bidder, samples, steps)
     return tokens / read
 
 
@@ -76,6 +80,8 @@ def _observe(
 
     def note(layer: TokenAuction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x, named = layer.block.parse(args[1:], kwargs)
+        if not layer.may_join(named):
+            return None
         x = x if x.requires_grad else x.clone().requires_grad_()  # It may be the user's own tensor.
         calls.append((layer, x, named.get(layer.block.convention.mask)))
         return (args[0], x), named
@@ -102,8 +108,10 @@ def _observe(
         x, norm = layer.block.turn(given.detach()).float(), layer.block.turn(norm)[..., 0]
         real = (layer.block.padding(mask, x) or [torch.ones_like(norm, dtype=torch.bool)])[0]
         for tokens, own, kept in zip(x, norm / (scale or 1) + 1e-6, real, strict=True):
-            if kept.sum() > 1:
-                yield layer, _sample(tokens[kept], own[kept][1:])
+            # The last token of a causal stack never joins, and would drown all others.
+            end = int(kept.sum()) - layer.block.convention.causal
+            if end > 1:
+                yield layer, _sample(tokens[kept][:end], own[kept][1:end])
 
 
 def _sample(x: Tensor, sensitivities: Tensor) -> _Sample:
@@ -112,7 +120,19 @@ def _sample(x: Tensor, sensitivities: Tensor) -> _Sample:
     logs = sensitivities.log()
     kept = torch.randperm(len(logs), device=x.device)[: max(int(_KEPT * len(logs)), _FEWEST_KEPT)]
     rows = tokens[0, 1:][kept].bfloat16(), context[0], (logs - logs.mean())[kept]
-    return _Sample(*rows, len(x), float(sensitivities.mean()), float(x.var(0).sum()), x.mean(0))
+    distances = torch.arange(len(logs), 0, -1, device=x.device).log()
+    level, spread = float(sensitivities.mean()), float(x.var(0).sum())
+    return _Sample(*rows, len(x), level, spread, x.mean(0), (distances - distances.mean())[kept])
+
+
+def _without_recency(layer: TokenAuction, samples: list[_Sample]) -> list[_Sample]:
+    """The end of a prompt matters most, and a bidder can't see where a token stands."""
+    logs, distances = (torch.cat([s[field] for s in samples]) for field in (2, -1))  # type: ignore[misc]
+    power = float(logs @ distances / distances.square().sum().clamp(min=1e-6))
+    layer.spacing = layer.spacing._replace(recency=power)
+    return [
+        s._replace(log_sensitivities=s.log_sensitivities - power * s.log_distances) for s in samples
+    ]
 
 
 def _regress(bidder: TokenBidder, samples: list[_Sample], steps: int) -> None:

@@ -105,19 +105,20 @@ class TokenStack:
         if left is None or (is_exporting() and left.output is None):
             return None
         batch, block = left.batch, self.blocks[index]
+        placed = block.convention.roles is not None  # Each such block may have a mask of its own.
         if (own or left.output is given) and left.version == _version(given):
             hooked = watched(before=block.wrappers, after=self.blocks[left.place].wrappers)
-            if not hooked and _same(mask, batch.mask):
+            if not hooked and (placed or _same(mask, batch.mask)):
                 return batch
         x, group = block.turn(given).detach(), batch.groups[0]
         if x.shape[0] != group.batch_size or x.shape[1] != group.owners.shape[1]:
             return None
         if group.owners.device != x.device:
             batch = tree_map_only(Tensor, lambda t: t.to(x.device), batch)
-        if not _same(mask, batch.mask):
+        if not (same := _same(mask, batch.mask)) and not placed:
             return None
         carriers, intact = _checked(batch, x)
-        if is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if not same or is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
             return carriers
         return batch if intact.all() else carriers
 
@@ -146,7 +147,7 @@ class StackLink:
 
     def take(self, given: Tensor, named: dict[str, Any], fixed: bool) -> tuple[Batch | None, bool]:
         """The tokens that are left, or None if the call needs all, and `Block.watched`."""
-        if obstacle := self.block.obstacle(named):
+        if obstacle := self.block.obstacle(named, self.block.turn(given)):
             warn_of_full_run(f"it was called with {obstacle}")
             return None, False
         mask = named.get(self.block.convention.mask)
