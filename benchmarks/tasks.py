@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 import bidroute
 import bidroute.hf
+from bidroute.search import measures
 
 Batch = dict[str, Tensor]
 Run = Callable[[nn.Module, Batch], Any]
@@ -242,8 +243,12 @@ def reranking(name: str, data: str, split: str, samples: int) -> Task:
     def score(ours: list[Tensor], stock: list[Tensor]) -> dict[str, float]:
         ranks = torch.stack([(each >= each[0]).sum() for each in ours])
         pairs = torch.cat([torch.cat(ours), torch.cat(stock)], 1).T
+        # How much of the stock model's order is kept, by its best ten for each question.
+        queries = torch.cat([torch.full((len(each),), at) for at, each in enumerate(ours)])
+        lost, had = measures.ranking(torch.cat(stock), torch.cat(ours), queries)
         return {
             "mean reciprocal rank": (1 / ranks).mean().item(),
+            "NDCG@10 beside stock": 1 - (lost.sum() / had.sum()).item(),
             "correlation": pairs.corrcoef()[0, 1].item(),
         }
 

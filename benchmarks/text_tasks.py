@@ -52,13 +52,15 @@ def f1(answers: list[str], rows: list[Any]) -> dict[str, float]:
     return {"F1": 100 * sum(best) / len(best)}
 
 
+def sentences(rows: list[Any]) -> list[Any]:
+    """Most rows of SST-2's training data are mere phrases."""
+    return [row for row in rows if re.fullmatch(r"(\S+ ){10,}[.!?] ?", row["sentence"])]
+
+
 def sentiment(name: str, data: str, split: str, samples: int) -> Task:
     """`data` has the columns sentence and label. SST-2's mere phrases are left out."""
     model = tf.AutoModelForSequenceClassification.from_pretrained(name)
     tokenizer, (fitting, judged) = tf.AutoTokenizer.from_pretrained(name), load(data, split)
-
-    def sentences(rows: list[Any]) -> list[Any]:
-        return [row for row in rows if re.fullmatch(r"(\S+ ){10,}[.!?] ?", row["sentence"])]
 
     whole = [row["sentence"] for row in sentences(fitting)]
     judged = judged if split == "test" else sentences(judged)
@@ -78,11 +80,48 @@ def sentiment(name: str, data: str, split: str, samples: int) -> Task:
     return Task(model, small, {"sentences": test}, logits, score, timed, speed_up)
 
 
-def retrieval(name: str, data: str, split: str, samples: int) -> Task:
+def zero_shot(name: str, data: str, split: str, samples: int) -> Task:
+    """`data` is as in `sentiment`. A model of entailment picks one of two fixed labels."""
+    model = tf.AutoModelForSequenceClassification.from_pretrained(name)
+    tokenizer, (fitting, judged) = tf.AutoTokenizer.from_pretrained(name), load(data, split)
+    names, entails = ["negative", "positive"], model.config.label2id["entailment"]
+    fitting = sentences(fitting)[:3000]
+    judged = (judged if split == "test" else sentences(judged))[:samples]
+    judged = longest_first(tokenizer, judged, split, "sentence")
+
+    def pairs(rows: list[Any], size: int) -> list[Batch]:
+        texts = [(row["sentence"], f"This example is {each}.") for row in rows for each in names]
+        return batched(tokenizer, texts, size)
+
+    def accuracy(found: list[Tensor], rows: list[Any]) -> float:
+        picked = torch.cat(found)[:, entails].view(-1, len(names)).argmax(1)
+        return 100 * (picked == torch.tensor([row["label"] for row in rows])).float().mean().item()
+
+    def speed_up(model: nn.Module, alone: bool, labelled: int = 0, **options: Any) -> None:
+        """With `labelled`, its metric is the accuracy on so many sentences of the training data."""
+        size = 1 if alone else 32
+        pipeline = tf.pipeline("zero-shot-classification", model, tokenizer=tokenizer)
+        if labelled:
+            rows = longest_first(tokenizer, fitting[-labelled:], split, "sentence")
+            held = pairs(rows, 32)
+            options["metric"] = lambda m: accuracy([logits(m, batch) for batch in held], rows)
+        texts = [row["sentence"] for row in fitting[: len(fitting) - labelled]]
+        call = {"candidate_labels": names, "batch_size": size}
+        bidroute.hf.speed_up(pipeline, texts, call_options=call, other_labels=[], **options)
+
+    def score(ours: list[Tensor], _: object) -> dict[str, float]:
+        return {"accuracy": accuracy(ours, judged)}
+
+    test = pairs(judged, 32)
+    timed = {"batch 32": (logits, test)}
+    return Task(model, pairs(fitting, 12), {"sentences": test}, logits, score, timed, speed_up)
+
+
+def retrieval(name: str, data: str, split: str, samples: int, long: bool = False) -> Task:
     """`data` has the columns question and context. Each question looks for its paragraph."""
     from sentence_transformers import SentenceTransformer
 
-    encoder, (fitting, judged) = SentenceTransformer(name), load(data, split)
+    encoder, (fitting, judged) = SentenceTransformer(name).float(), load(data, split)
 
     def texts(rows: list[Any]) -> list[str]:
         return list(dict.fromkeys(row[key] for key in ("context", "question") for row in rows))
@@ -96,7 +135,8 @@ def retrieval(name: str, data: str, split: str, samples: int) -> Task:
 
     def embed(model: nn.Module, batch: Batch) -> Tensor:
         tokens = model(**batch)["last_hidden_state"]
-        return F.normalize((tokens * batch["attention_mask"][..., None]).sum(1))
+        pooled = encoder[1]({"token_embeddings": tokens, "attention_mask": batch["attention_mask"]})
+        return F.normalize(pooled["sentence_embedding"])
 
     def score(ours: list[Tensor], _: object) -> dict[str, float]:
         vectors = torch.cat(ours)
@@ -106,12 +146,22 @@ def retrieval(name: str, data: str, split: str, samples: int) -> Task:
         return {"mean reciprocal rank": (1 / ranks).mean().item()}
 
     def speed_up(model: nn.Module, alone: bool, **options: Any) -> None:
-        encoder[0].model, call = model, {"batch_size": 1 if alone else 32}
-        bidroute.hf.speed_up(encoder, texts(fitting), call_options=call, **options)
+        encoder[0].model, call = model, {"batch_size": 1 if alone else 8 if long else 32}
+        given = list(dict.fromkeys(row["context"] for row in fitting)) if long else texts(fitting)
+        bidroute.hf.speed_up(encoder, given, call_options=call, **options)
 
-    parts = {"texts": test}, embed, score, {"batch 32": (embed, test)}, speed_up
+    timed = {"batch 32": (embed, test)}
+    if long:
+        contexts = [text for text in order if text in paragraphs]
+        timed = {"batch 8": (embed, batched(encoder.tokenizer, contexts, 8))}
+    parts = {"texts": test}, embed, score, timed, speed_up
     small = batched(encoder.tokenizer, texts(fitting)[::2] + texts(fitting)[1::2], 4)
     return Task(encoder[0].model, small, *parts, kind="embeddings", forward=embed)
+
+
+def paragraphs(name: str, data: str, split: str, samples: int) -> Task:
+    """`retrieval`, where only the paragraphs are fitted on and timed."""
+    return retrieval(name, data, split, samples, long=True)
 
 
 def answering(name: str, data: str, split: str, samples: int) -> Task:
@@ -192,4 +242,7 @@ def language(name: str, data: str, split: str, samples: int) -> Task:
     return Task(model, windows(fitting, 100), {"text": test}, surprise, score, timed, speed_up)
 
 
-TEXT_TASKS = {each.__name__: each for each in (sentiment, retrieval, answering, writing, language)}
+TEXT_TASKS = {
+    each.__name__: each
+    for each in (sentiment, zero_shot, retrieval, paragraphs, answering, writing, language)
+}

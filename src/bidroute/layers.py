@@ -3,6 +3,15 @@
 from bidroute.core.context import Decision
 from bidroute.core.layer import Bill, RoutedLayer, Spending
 from bidroute.moe import MixtureOfExperts
+from bidroute.routes.depth import DepthAuction
 from bidroute.routes.tokens import TokenAuction
 
-__all__ = ["Bill", "Decision", "MixtureOfExperts", "RoutedLayer", "Spending", "TokenAuction"]
+__all__ = [
+    "Bill",
+    "Decision",
+    "DepthAuction",
+    "MixtureOfExperts",
+    "RoutedLayer",
+    "Spending",
+    "TokenAuction",
+]

@@ -16,7 +16,15 @@ from bidroute._utils.optimizers import retire
 
 
 def wrap_forward(module: nn.Module, around: Callable[..., Any], undo: ExitStack) -> None:
-    """Have `module.forward(...)` call `around(forward, ...)`, under its own signature."""
+    """Have `module.forward(...)` call `around(forward, ...)`, under its own signature.
+
+    It goes outside the earlier wrappers, unless the first of those says that it is `outermost`.
+    """
+    others = wrappers_of(module)
+    if others and _is_outermost(others[0]) and not _is_outermost(around):
+        rewrap_forward(module, [others[0], around, *others[1:]])
+        undo.callback(unwrap_forward, module, around)
+        return
     # A partial of a plain function, which pickle, deepcopy and torch.export can all take apart.
     wrapper = partial(_through, around, module.forward)
     module.forward = update_wrapper(wrapper, module.forward, ["__name__", "__doc__"], [])
@@ -83,6 +91,10 @@ def positional_names(module: nn.Module) -> list[str]:
 def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call of `module`, all by name."""
     return dict(zip(positional_names(module), args, strict=False)) | kwargs
+
+
+def _is_outermost(around: object) -> bool:
+    return getattr(type(around), "outermost", False)
 
 
 def _through(around: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

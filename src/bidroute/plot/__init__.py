@@ -10,7 +10,7 @@ except ModuleNotFoundError as error:
         "bidroute.plot needs matplotlib. Install bidroute with its extra, [plot]."
     ) from error
 
-from bidroute.plot.curves import budget, expert_usage, quality, training_curves
+from bidroute.plot.curves import budget, expert_usage, quality, stops, training_curves
 from bidroute.plot.tokens import joined_tokens
 
-__all__ = ["budget", "expert_usage", "joined_tokens", "quality", "training_curves"]
+__all__ = ["budget", "expert_usage", "joined_tokens", "quality", "stops", "training_curves"]

@@ -96,6 +96,37 @@ def quality(
     return figure
 
 
+def stops(won: Tensor, labels: Tensor | None = None, names: Sequence[str] | None = None) -> Figure:
+    """Draw the share of samples that stopped after each block, in a model with `route="depth"`.
+
+    Args:
+        won: [samples, blocks], as in `usage.layers[name].won`.
+        labels: [samples], each one's class, from 0. Each class then gets a colour.
+        names: The classes' names.
+    """
+    if won.ndim != 2 or not len(won) or not won[:, 0].all() or (won[:, 1:] > won[:, :-1]).any():
+        raise ValueError(
+            'won must be [samples, blocks], from a layer of route="depth" that has run.'
+        )
+    if labels is not None and labels.shape != won.shape[:1]:
+        raise ValueError(f"labels must have shape {[len(won)]}, got {list(labels.shape)}")
+    depths, blocks = won.sum(1).cpu(), range(1, won.shape[1] + 1)
+    classes = torch.zeros_like(depths) if labels is None else labels.cpu()
+    if names is not None and len(names) <= classes.max():
+        raise ValueError(f"names must name classes 0 to {int(classes.max())}, got {len(names)}")
+    figure = Figure((7, 3.5), layout="constrained")
+    axes, below = _tidy(figure.subplots()), torch.zeros(len(blocks), device="cpu")
+    for each in classes.unique().tolist():
+        shares = (depths[classes == each] - 1).bincount(minlength=len(blocks)) / len(won)
+        name = _text(names[each]) if names else f"class {each}"
+        axes.bar(blocks, shares.tolist(), bottom=below.tolist(), label=name)
+        below += shares
+    if labels is not None:
+        axes.legend(frameon=False)
+    axes.set(xlabel="last block that ran", ylabel="share of samples", xticks=blocks)
+    return figure
+
+
 def _tidy(axes: Axes) -> Axes:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from bidroute._utils import quantizers
 from bidroute._utils.tensors import gathered, sharded, take
 from bidroute.core.auction import FINGERPRINT_SIZE
-from bidroute.core.layer import routed_layers
+from bidroute.core.layer import RoutedLayer, routed_layers
 from bidroute.experts.base import Experts
 from bidroute.experts.int8 import as_stored, int8_of, weight_names
 from bidroute.moe.mixture import MixtureOfExperts
@@ -194,8 +194,13 @@ def _parts(name: str) -> list[str]:
 
 def _wrappers(model: nn.Module) -> int:
     """How many modules, such as DDP's or a SentenceTransformer, add no weights to the model."""
-    children = [child for child in model.children() if any(map(_has_weights, child.modules()))]
+    children = [child for child in model.children() if any(map(_counts, child.modules()))]
     return 1 + _wrappers(children[0]) if len(children) == 1 and not _has_weights(model) else 0
+
+
+def _counts(module: nn.Module) -> bool:
+    """A routed layer may have only buffers, and must lie within what it is stamped for."""
+    return isinstance(module, RoutedLayer) or _has_weights(module)
 
 
 def _has_weights(module: nn.Module) -> bool:

@@ -23,7 +23,7 @@ def distances(kind: str, model: nn.Module, run: Callable[[], Any], teacher: Any)
     with real_positions(model) as real:
         output = run()
     ours, theirs = (real(main_tensor(t)).float() for t in (output, teacher))
-    if not _is_distribution(kind, output):
+    if not is_distribution(kind, output):
         return (ours - theirs).square().mean(-1).flatten()
     odds = theirs.softmax(-1)
     # A class that the teacher rules out, as by a logit of -inf, adds nothing.
@@ -37,13 +37,14 @@ def random_direction(kind: str, model: nn.Module, run: Callable[[], Any]) -> Ten
         output = run()
     values = real(main_tensor(output)).float()
     signs = torch.randn_like(values).sign()
-    if _is_distribution(kind, output):
+    if is_distribution(kind, output):
         values = values.log_softmax(-1)
         signs, values = signs * (values.detach() / 2).exp(), values.nan_to_num(neginf=0)
     return (values * signs).sum()
 
 
-def _is_distribution(kind: str, output: Any) -> bool:
+def is_distribution(kind: str, output: Any) -> bool:
+    """Whether this `kind` of distance takes the output for logits."""
     # A lone logit, as a reranker's, is a score: its softmax is always 1.
     logits = kind == "kl" or (kind == "auto" and field(output, "logits") is not None)
     return logits and main_tensor(output).shape[-1] > 1

@@ -14,7 +14,7 @@ from bidroute.pricing.market import priced_market
 from bidroute.routes.route import Route
 
 # Each registers itself when it is imported. That of "gates" needs transformers.
-_FOLDERS = {"tokens": "tokens", "experts": "mlp", "gates": "gates"}
+_FOLDERS = {"tokens": "tokens", "experts": "mlp", "gates": "gates", "depth": "depth"}
 _SETS = {"both": ("tokens", "experts")}
 _ROUTES: dict[str, Route] = {}
 

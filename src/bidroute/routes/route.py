@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from bidroute._utils.probes import device_of
 from bidroute._utils.wrappers import assign, unwrap_forward, wrap_forward
@@ -93,11 +93,14 @@ class Route(ABC):
         name: What `convert(route=)` and `speed_up(routes=)` call it.
         layer: The class of its layers.
         share: About how much of a transformer block's cost its layers can save.
+        samples: If it is fitted by one forward pass over whole batches, how many samples it can
+            use. `speed_up` then sets the task's `steps` to match.
     """
 
     name: ClassVar[str]
     layer: ClassVar[type[AddedLayer]]
     share: ClassVar[float] = 1
+    samples: ClassVar[int | None] = None
 
     @abstractmethod
     def find(self, task: Task) -> Layers:
@@ -130,6 +133,10 @@ class Route(ABC):
         """Enough batches to find prices on. The route's layers are installed."""
         return task.batches.sample(CALIBRATION_BATCHES)
 
+    def obstacle(self, output: Tensor, samples: int) -> str | None:
+        """Why `speed_up` need not try it, given one batch's main `output` and all the `samples`."""
+        return None
+
     def first_budget(self, kind: str, items: float) -> float:
         """What `speed_up` fits for, given the `kind` of output and the `items` of a sample."""
         return 0.5
@@ -140,6 +147,14 @@ class Route(ABC):
         `speed_up` calls it for each runtime, with its pace and whether it runs an exported graph.
         """
         return
+
+    def simplify(self, layers: Layers) -> list[float]:
+        """Give the fitted `layers` plainer bids and their dial, and return the budgets to try.
+
+        The layers are calibrated, and alone in the model. `speed_up` keeps such bids if they pass
+        at a lower budget than the fitted ones.
+        """
+        return []
 
     def parts(self, layers: Layers) -> dict[str, Part]:
         """What `speed_up` times, by the names that it reports. By default, each layer's host."""

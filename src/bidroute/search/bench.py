@@ -47,7 +47,7 @@ class Bench:
         )
 
         clocked = partial(seconds, partial(trial.serve, stock), devices=devices_of(stock))
-        self._seconds = max(clocked(batches[len(batches) // 2]), 1e-6)
+        self._seconds = max(clocked(spread(batches, 1)[0]), 1e-6)
         count = min(max(int(_TIMED_SECONDS / self._seconds), 1), _MOST_TIMED)
         self.timed = spread(batches, count)
         repeats = range(min(max(int(_SECONDS / count / self._seconds), 1), _PAIRS))

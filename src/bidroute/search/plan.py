@@ -68,6 +68,7 @@ class Workload(NamedTuple):
     judging: float  # the seconds that it takes to get those
     divisible: bool  # whether its first samples alone get what they get in it
     answer: Any  # to one of the batches
+    output: Tensor  # the main one of a pass over it
 
     @classmethod
     def of(
@@ -104,7 +105,7 @@ class Workload(NamedTuple):
         if part is not None and part.ndim and part.shape == (first := wholes[0][: len(part)]).shape:
             divisible = mismatch(part, first) <= WHOLE_MODEL
         seconds, items, samples, answers, judging = map(fmean, zip(*found, strict=True))
-        return cls(seconds, items, samples, max(answers, 1), judging, divisible, output)
+        return cls(seconds, items, samples, max(answers, 1), judging, divisible, output, wholes[-1])
 
     def held_out(self, batches: int, limit: float, kind: str) -> int:
         """How many of so many batches to judge on."""
@@ -113,6 +114,10 @@ class Workload(NamedTuple):
         return max(
             round(min(_HELD * batches, *most, _HELD_ANSWERS[kind in OF_TOKENS] / answers)), 1
         )
+
+    def passes(self, samples: int, limit: float) -> int:
+        """How many whole batches to run, for up to so many `samples` in about `limit` seconds."""
+        return max(int(min(samples / self.samples, limit / self.seconds)), 2)
 
     def fitting(self, batches: Batches, limit: float) -> tuple[Batches, int]:
         """Batches and a number of steps, for a fit that takes about `limit` seconds."""

@@ -32,6 +32,7 @@ from bidroute.search.budgets import search
 from bidroute.search.measures import OF_CLASSES, OF_TOKENS
 from bidroute.search.parts import Loss
 from bidroute.search.plan import Clock, Workload
+from bidroute.search.races import spread
 from bidroute.search.report import UNROUTED, Row, figure
 from bidroute.search.screening import WORTHWHILE, useful_layers
 from bidroute.search.trial import Trial, resolved
@@ -43,6 +44,8 @@ _FIT_SECONDS = 140  # A longer fit gains little, so it takes a longer time limit
 _AROUND_PRODUCTS = 1.25
 # Auctions take at least this share of an exported model's time.
 _EXPORTED_AUCTIONS = 0.15
+# Routes must make a runtime this many times as fast. Less may be the timing's noise.
+_CLEAR_GAIN = 1.05
 # A metric that gains this much from less compute is one where lower is better.
 _IMPLAUSIBLE_GAIN = 0.1
 
@@ -70,7 +73,8 @@ class Search:
         self._states: dict[tuple[str, str], _State] = {}  # by route and runtime
         self._exports: dict[tuple[str, str], Served] = {}  # which take long to make again
         stock, sample = copy_sharing(model), data.sample(3)
-        sample.insert(0, sample.pop(len(sample) // 2))  # The most usual, if they are sorted.
+        (usual,) = spread(sample, 1)
+        sample.sort(key=lambda batch: batch is not usual)  # There may be time for only the first.
         with torch.no_grad():
             self.workload = Workload.of(stock, trial.forward, trial.answer, sample)
             if trial.metric is None:
@@ -156,6 +160,10 @@ class Search:
 
     def alone(self, route: Route) -> None:
         """Fit one route where it can save time, and measure it."""
+        samples = round(len(self.data) * self.workload.samples)
+        if reason := route.obstacle(self.workload.output, samples):
+            self.reasons[route.name] = reason
+            return
         items, runtime = self.workload.items / self.workload.samples, self._ground.runtime
         task = self.task(route.first_budget(self.trial.kind, items))
         if RUNTIMES[runtime].exports:
@@ -169,7 +177,7 @@ class Search:
         with ExitStack() as undo:
             route.install(self.model, layers, undo)
             with fitting_in(self.model, self._learning_runtime):
-                task = self.task(task.target)
+                task = self.task(task.target, route.samples)
                 # Each batch of the sample is run a dozen times, which a short fit cannot afford.
                 sample = route.sample(task)
                 sample = Batches(sample, len(sample)).sample(max(task.steps // 6, 2))
@@ -180,10 +188,36 @@ class Search:
                 route.fit(task, layers)
             self._layers[route] = layers
             self.sweep(route.name, self._ground, task.target, sample)
+            self.simplify(route)
+
+    @torch.no_grad()
+    def simplify(self, route: Route) -> None:
+        """Give the installed route plainer bids, if those pass at a lower budget than its own."""
+        runtime, rows = self._ground.runtime, self.bench.table.rows
+        fitted = [row for row in rows if (row.route, row.runtime) == (route.name, runtime)]
+        lowest = min(map(_budget, filter(self._passes, fitted)), default=0)
+        budgets = [each for each in route.simplify(self._layers[route]) if each < lowest - 0.01]
+        if not budgets:
+            return
+        self.say(f"Trying {route.name} with plainer bids")
+        state = _State.of(self.model, self._states[route.name, runtime].sample)
+        outdated = [row for row in fitted if row is not max(fitted, key=_budget)]
+        for compute in reversed(budgets):
+            set_compute(self.model, compute)
+            with ExitStack() as undo:
+                if not self._serve(route.name, runtime, undo):
+                    return
+                row = self._measure(route.name, compute, runtime)
+            # The table keeps only the rows of the bids that can be put back.
+            if not self._passes(row):
+                rows.pop()
+                return
+            rows[:] = [each for each in rows if each not in outdated]
+            self._states[route.name, runtime] = state
 
     def together(self, name: str, routes: Sequence[Route]) -> None:
         """Each alone has a price at which it loses `max_loss`. Those prices become one."""
-        least = 1.05 * self._ground.speed_up
+        least = _CLEAR_GAIN * self._ground.speed_up
         rows = [row for route in routes if (row := self.best(route.name)) and row.speed_up >= least]
         if len(rows) < len(routes):
             self.reasons[name] = "it needs each route to gain by itself"
@@ -200,7 +234,10 @@ class Search:
                 equate(self.model, self._layers[routes[0]], self._layers[route])
                 # Together, each route can have only about half of the loss.
                 start *= 1 - route.share * (1 - _budget(row)) / 2
-            self.sweep(name, self._ground, start, self.task(start).batches.sample(16), thin=False)
+            # A route whose items are samples needs more of them for a dial.
+            many = [self._states[each.name, rows[0].runtime] for each in routes if each.samples]
+            sample = many[0].sample if many else self.task(start).batches.sample(16)
+            self.sweep(name, self._ground, start, sample)
 
     def carry_over(self, unrouted: Row, lower: float, overhead: float = 0) -> None:
         """Measure the best routes in the runtime of that row, if they may be faster there.
@@ -219,11 +256,14 @@ class Search:
                 sample = self._states[fitted.route, fitted.runtime].sample
                 self.sweep(fitted.route, unrouted, _budget(fitted), sample)
 
-    def task(self, target: float) -> Task:
-        """A fit that suits the time that is left."""
+    def task(self, target: float, samples: int | None = None) -> Task:
+        """A fit that suits the time that is left. `samples` is as in `Route`."""
         pace = self._ground.speed_up if RUNTIMES[self._ground.runtime].learns else 1
         seconds = min(_FIT_TIME * self.clock.left, max(_FIT_SECONDS, self.clock.limit / 6))
-        batches, steps = self.workload.fitting(self.data, seconds * pace)
+        if samples is None:
+            batches, steps = self.workload.fitting(self.data, seconds * pace)
+        else:
+            batches, steps = self.data, self.workload.passes(samples, seconds * pace)
         kind, forward = self.trial.kind, self.trial.forward
         loss = "kl" if kind in (*OF_CLASSES, *OF_TOKENS) else "mse"
         if kind == "spans":  # Both ends count, and neither can lie in the padding.
@@ -233,20 +273,17 @@ class Search:
         return Task(self.model, batches, forward, loss, target, steps, self.trial.mask)
 
     @torch.no_grad()
-    def sweep(
-        self, route: str, unrouted: Row, start: float, sample: list[Any], thin: bool = True
-    ) -> None:
+    def sweep(self, route: str, unrouted: Row, start: float, sample: list[Any]) -> None:
         """Calibrate the installed routes, and measure a few budgets in the runtime of that row."""
         model, runtime = self.model, unrouted.runtime
+        first, *others = self._routes_of(route)
         with fitting_in(model, self._learning_runtime):
             task = self.task(start)._replace(batches=Batches(sample, len(sample)))
-            for each in self._routes_of(route) if thin else ():
+            if not others:  # A route can tell what its own auctions save only when it is alone.
                 pace = 1e3 * unrouted.flops / unrouted.milliseconds
-                each.thin(task, self._layers[each], pace, RUNTIMES[runtime].exports)
+                first.thin(task, self._layers[first], pace, RUNTIMES[runtime].exports)
             find_dial(model, sample, task.forward, target=start)
-        layers = routed_layers(model).items()
-        states = {name: copy.deepcopy(layer.state_dict()) for name, layer in layers}
-        self._states[route, runtime] = _State(states, sample)
+        self._states[route, runtime] = _State.of(model, sample)
         low, _, high = dial_of(model)
 
         def measure(compute: float) -> Row:
@@ -275,7 +312,9 @@ class Search:
         ends: list[Row] = []
         for setting in dict.fromkeys((row.route, row.runtime) for row in good):
             own = [row for row in good if (row.route, row.runtime) == setting]
-            ends += own[0], min(own, key=_budget)  # The first is at the highest budget.
+            ends += max(own, key=_budget), min(own, key=_budget)
+        bars = {row.runtime: _CLEAR_GAIN * row.speed_up for row in good if not row.routes}
+        ends = [row for row in ends if not row.routes or row.speed_up >= bars.get(row.runtime, 0)]
         return min(ends, key=lambda row: row.milliseconds, default=None)
 
     def install(self, row: Row, undo: ExitStack) -> None:
@@ -313,8 +352,15 @@ class Search:
             self._exports[route, runtime] = served
         return not failure
 
-    def _measure(self, route: str, compute: float, runtime: str, *known: Any, **named: Any) -> Row:
-        row = self.bench.measure(self.model, route, compute, runtime, *known, **named)
+    def _measure(
+        self,
+        route: str,
+        compute: float,
+        runtime: str,
+        milliseconds: float | None = None,
+        loss: Loss | None = None,
+    ) -> Row:
+        row = self.bench.measure(self.model, route, compute, runtime, milliseconds, loss)
         setting = f"{route} at {compute:.2f} in {runtime}" if row.routes else runtime
         lost = f"{row.loss:.2%} lost" + (f" ({part})" if (part := self.bench.weakest) else "")
         self.say(f"{setting}: {lost}, {figure(row.milliseconds)} ms, {row.speed_up:.2f}× as fast")
@@ -355,6 +401,11 @@ class _State(NamedTuple):
 
     layers: dict[str, dict[str, Any]]  # each one's `state_dict`
     sample: list[Any]  # the batches that it was calibrated on
+
+    @classmethod
+    def of(cls, model: nn.Module, sample: list[Any]) -> _State:
+        layers = routed_layers(model).items()
+        return cls({name: copy.deepcopy(layer.state_dict()) for name, layer in layers}, sample)
 
 
 def _budget(row: Row) -> float:

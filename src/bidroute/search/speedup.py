@@ -21,6 +21,8 @@ from bidroute.search.search import Search
 from bidroute.search.trial import checked_runtimes, checked_trial
 
 TIME_LIMIT = 840.0
+# Depth comes first, since it is the quickest to rule out.
+ROUTES = "depth", "tokens", "experts", "both", ("tokens", "depth")
 _MOST_BATCHES = 400
 _UNCHANGED: WeakKeyDictionary[nn.Module, Comparison] = WeakKeyDictionary()
 
@@ -33,7 +35,7 @@ def speed_up(
     metric: Metric | None = None,
     kind: str = "auto",
     time_limit: float = TIME_LIMIT,
-    routes: Sequence[Names] = ("tokens", "experts", "both"),
+    routes: Sequence[Names] = ROUTES,
     forward: Forward = call,
     serve: Forward | None = None,
     answer: Forward | None = None,

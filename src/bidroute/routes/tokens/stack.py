@@ -25,7 +25,7 @@ from bidroute._utils.passes import checked, exporting_in_python, recomputing
 from bidroute._utils.reruns import Repeated
 from bidroute.core.padding import on_side
 from bidroute.routes.tokens.blocks import Block
-from bidroute.routes.tokens.groups import Batch, at_hand, surely
+from bidroute.routes.tokens.groups import Batch, Group, at_hand, surely
 
 
 class _Left(NamedTuple):
@@ -74,6 +74,29 @@ class TokenStack:
         else:
             self._by_output[output] = left = _Left(index, batch, _version(output))
             self._set(left)
+
+    def keep(self, rows: Tensor) -> None:
+        """Go on with only these samples of this thread's pass, which another route has cut down.
+
+        `find` then checks that the next block's input fits what is left.
+        """
+        if (left := self._last.left[0]) is None or not len(rows):
+            return self.drop()
+        batch, groups, size = left.batch, [], left.batch.groups[0].batch_size
+        places = rows.new_full((size,), -1).index_put_((rows,), torch.arange(len(rows)).to(rows))
+        for group in batch.groups:
+            if own := (places[group.samples] >= 0).nonzero().squeeze(1).tolist():
+                counts = group.counts and [group.counts[row] for row in own]
+                width = max(*counts, 1) if counts else None
+                tokens = group.places[own, :width], group.sizes[own, :width], group.owners[own]
+                samples = places[group.samples[own]]
+                groups.append(Group(samples, *tokens, counts, len(rows), group.joined))
+        real, read, mask = (
+            t[rows] if isinstance(t, Tensor) and len(t) == size else t
+            for t in (batch.real, batch.read, batch.mask)
+        )
+        batch = batch._replace(groups=groups, real=real, read=read, mask=mask)
+        return self._set(left._replace(batch=batch))
 
     def drop(self) -> None:
         """End this thread's pass."""

@@ -1,0 +1,114 @@
+"""What routing itself gains: `speed_up`'s choice against the same model and runtime at compute 1.
+
+python benchmarks/routing.py --task sentiment --model NAME --data FOLDER
+
+`speed_up` sees only training data. FLOPs, time and the task's own measure are taken on test data.
+"""
+
+import time
+from functools import partial
+from typing import Any
+
+import torch
+from conversion import at, spread
+from jsonargparse import auto_cli
+from prompt_tasks import PROMPT_TASKS
+from tasks import TASKS, Batch, Run, Task, pieces, singles
+from text_tasks import TEXT_TASKS
+from timing import hardware, mean_milliseconds, table
+from torch import nn
+
+import bidroute
+from bidroute._utils.probes import count_flops
+
+
+def by_length(batch: Batch, size: int) -> list[Batch]:
+    """A batch of texts as smaller ones that need little padding."""
+    order = batch["attention_mask"].sum(1).argsort()
+    return pieces({name: t[order] for name, t in batch.items()}, size)
+
+
+def workloads(task: Task, alone: bool) -> dict[str, tuple[Run, list[Batch]]]:
+    """What is timed. Batches are sorted, so that skipping padding is no part of the gain."""
+    title, (run, batches) = next(iter(task.timed.items()))
+    found = dict(task.timed)
+    if task.unsorted:
+        found[f"{title}, sorted into eights"] = run, [p for b in batches for p in by_length(b, 8)]
+        del found[title]
+    if "attention_mask" in batches[0]:
+        found["batch 1"] = run, singles(batches)
+    return {"batch 1": found["batch 1"]} if alone and "batch 1" in found else found
+
+
+@torch.no_grad()
+def measure(
+    task: Task, models: dict[str, nn.Module], alone: bool, seconds: float
+) -> list[dict[str, Any]]:
+    """A row for each model. The first is what the others' loss and gain are measured against."""
+    rows: dict[str, dict[str, Any]] = {name: {"model": name} for name in models}
+    first = next(iter(models))
+    for title, batches in task.judged.items():
+        answers = {name: [task.answer(m, b) for b in batches] for name, m in models.items()}
+        scores = {name: task.score(answers[name], answers[first]) for name in models}
+        for name, found in scores.items():
+            full, own = (next(iter(each.values())) for each in (scores[first], found))
+            rows[name] |= {f"{key}, {title}": f"{value:.4g}" for key, value in found.items()}
+            rows[name][f"loss on {title}, %"] = 100 * (1 - own / full)
+    for title, (run, batches) in workloads(task, alone).items():
+        calls = {name: partial(run, model) for name, model in models.items()}
+        times = mean_milliseconds(calls, batches, seconds)
+        some = spread(batches, 32 if title == "batch 1" else 4)
+        flops = {name: sum(count_flops(partial(calls[name], b)) for b in some) for name in models}
+        for name, row in rows.items():
+            row[f"FLOPs, {title}"] = flops[name] / flops[first]
+            row[f"ms, {title}"] = times[name]
+            row[f"gain, {title}"] = times[first] / times[name]
+    return list(rows.values())
+
+
+def main(
+    task: str,
+    model: str,
+    data: str,
+    split: str = "test",
+    samples: int = 1000,
+    alone: bool = False,
+    options: dict[str, Any] | None = None,
+    computes: tuple[float, ...] = (),
+    seconds: float = 20,
+    save: str | None = None,
+) -> None:
+    """Print the table.
+
+    Args:
+        task: A name in tasks.py or text_tasks.py.
+        model: Its name on the hub, or a folder.
+        data: The data set, likewise.
+        split: "test", or "train" to judge on the end of the training data.
+        samples: How many to judge on.
+        alone: Whether to search and time at batch 1.
+        options: For `speed_up`, such as '{"routes": ["depth"], "runtime": "torch-int8"}'.
+        computes: Other budgets to measure, besides the chosen one.
+        seconds: How long to time each workload for.
+        save: A folder for the model that `speed_up` leaves.
+    """
+    torch.manual_seed(0)
+    loaded = (TASKS | TEXT_TASKS | PROMPT_TASKS)[task](model, data, split, samples)
+    start = time.perf_counter()
+    loaded.speed_up(loaded.model, alone, **options or {})
+    chosen = bidroute.report(loaded.model).chosen
+    print(f"{hardware()}. speed_up took {time.perf_counter() - start:.0f} s.", flush=True)
+    if save:
+        loaded.model.save_pretrained(save)
+    if not chosen.routes:
+        print(f"It chose {chosen.runtime} with no route.")
+        return
+    models = {
+        f"{chosen.route} at {compute:.2f} in {chosen.runtime}": at(loaded.model, compute)
+        for compute in (1, chosen.compute, *computes)
+    }
+    print(table(measure(loaded, models, alone, seconds)))
+
+
+if __name__ == "__main__":
+    auto_cli(main, as_positional=False)

@@ -1,0 +1,272 @@
+"""The auctions of one stack."""
+
+import warnings
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Self, cast
+
+import torch
+from torch import Tensor, nn
+
+from bidroute._torch import children_of, in_checkpoint
+from bidroute._utils.passes import refuse_recording
+from bidroute._utils.probes import device_of, modules_in
+from bidroute._utils.tensors import without_autocast
+from bidroute._utils.threads import PerThread
+from bidroute._utils.wrappers import positional_names, unwrap_forward, wrap_forward, wrappers_of
+from bidroute.core.auction import DIAL_POINTS, Auction, Routing
+from bidroute.core.context import Decision, SamplePrices, at_prices
+from bidroute.core.layer import Bill, RoutedLayer, Spending
+from bidroute.routes.depth import costs
+from bidroute.routes.depth.exit import Exit
+from bidroute.routes.depth.passage import Forms, Passage, Stock, TracedPassage
+from bidroute.routes.depth.readout import Marks
+from bidroute.routes.depth.stack import Call, Stack, hidden_state, with_state
+from bidroute.routes.route import AddedLayer, host_of
+
+NAME = "depth_auction"
+_EDGE = 1e-4  # A budget that is this much below a step still counts as that step.
+# With these, transformers returns what a sample that has left never got.
+_ASKS_FOR_EVERY_BLOCK = "output_hidden_states", "output_attentions"
+
+
+@dataclass
+class _Visit:
+    """One call of the model."""
+
+    marks: Marks
+    full: bool  # whether it asks for what only a full run gives
+    passage: Passage | None = None
+    following: int = 0  # the block that the passage expects
+    bars: Tensor | None = None  # [B, n] or [1, n], the least bid that wins each block
+    lengths: Tensor | None = None  # [B], the real positions, if the pass is reported
+
+
+class DepthAuction(AddedLayer):
+    """Lets samples bid to go on, before each block of a stack but the first. `convert` makes it.
+
+    Its items are samples, and its experts are the blocks. It wraps each block's `forward`, since no
+    hook can skip a block, and that of the model whose output it was fitted for. A part of that
+    model that is called by itself may be read in any way, so there every block runs.
+
+    Attributes:
+        stack: What is known of the blocks.
+        exits: One before each block but the first.
+    """
+
+    def __init__(self, stack: Stack) -> None:
+        super().__init__(num_experts=len(stack.dims))
+        self.stack = stack
+        self.exits = nn.ModuleList(Exit(n, stack.dims[-1], stack.outputs) for n in stack.features)
+        children_of(self)["auction"] = Auction(self.num_experts)  # which the property reads
+        self.blocks: list[nn.Module] = []
+        self._visits: PerThread[_Visit] = PerThread()
+        self._forms: Forms = {}
+        self._move_record(torch.device("cpu"), 64 * self.num_experts)
+        self.bid_alike()  # until it is fitted
+
+    def bid_alike(self) -> list[float]:
+        """Give all samples the same bids, and return the budget of stopping after each block.
+
+        The dial then stops them after as many blocks as a budget pays for.
+        """
+        for index, each in enumerate(self.exits):
+            cast(Exit, each).log_bids.fill_(-index)
+        steps = [spent / sum(self.usual_costs) for spent in accumulate(self.usual_costs)]
+        # Each step's price lies between two blocks' bids, and holds until just before the next.
+        points = [(steps[0], 0.75)]
+        for index, step in enumerate(steps[1:]):
+            points += (step - 2 * _EDGE, 0.25 - index), (step - _EDGE, -0.25 - index)
+        points = [*points, *[(1, 1 - len(steps))] * DIAL_POINTS][:DIAL_POINTS]
+        self.auction.dial.copy_(self.auction.dial.new_tensor(points).T)
+        self.auction.reading = None
+        return steps
+
+    @classmethod
+    def from_saved(cls, model: nn.Module, name: str, record: dict[str, Any]) -> Self:
+        return cls(Stack.from_record(record["stack"])).to(device_of(host_of(model, name)))
+
+    def record(self) -> dict[str, Any]:
+        return {"stack": self.stack.record()}
+
+    def load_record(self, record: dict[str, Any]) -> None:
+        self.stack = Stack.from_record(record["stack"])
+
+    def attach(self, model: nn.Module, name: str) -> None:
+        self.blocks = self.stack.blocks(host_of(model, name))
+        above = name.split(".")[:-1]
+        scope = model.get_submodule(".".join(above[: max(len(above) - self.stack.scope, 0)]))
+        head = self.stack.head
+        if head is not None and head not in (kind.__name__ for kind in type(scope).__mro__):
+            warnings.warn(
+                f"Samples bid for depth only in a {head}, whose output the guesses were fitted "
+                f"for. In this {type(scope).__name__}, every sample runs every block.",
+                stacklevel=2,
+            )
+            return
+        wrap_forward(scope, _Door(self, scope), ExitStack())
+        for index, block in enumerate(self.blocks):
+            wrap_forward(block, _Step(self, index), ExitStack())
+
+    def detach(self, model: nn.Module, name: str) -> None:
+        for module in modules_in(model):
+            for wrapper in wrappers_of(module):
+                if isinstance(wrapper, _Door | _Step) and wrapper.layer is self:
+                    unwrap_forward(module, wrapper)
+
+    def forward(self, x: Any) -> Any:
+        """Return `x`, for an `nn.Sequential` that has this among its children."""
+        return x
+
+    def _step(self, index: int, stock: Stock, call: Call) -> Any:
+        """One block's call, whose own `forward` is `stock`."""
+        visit = self._visits.values[-1] if self._visits.values else None
+        if visit is not None and index == visit.following == 0:
+            visit.passage = self._start(visit, call)
+        if visit is None or (passage := visit.passage) is None or index != visit.following:
+            return stock(*call.args, **call.kwargs)
+        visit.following += 1
+        if index and not passage.over:
+            self._hold(visit, passage, index, call.x)
+        if passage.over:
+            output = passage.skip(stock, call, index, self._forms)
+        elif passage.rows is None or not isinstance(self.context.own_price, SamplePrices):
+            output = passage.run(stock, call)
+        else:
+            with self._prices_inside(index, passage.rows.tolist(), passage.size):
+                output = passage.run(stock, call)
+        if visit.following < self.num_experts:
+            return output
+        visit.following, visit.passage = 0, None
+        y = passage.finish(hidden_state(output))
+        if visit.lengths is not None:
+            y = self.context.report(self._decision(visit, passage), self.training, y)
+        return with_state(output, y)
+
+    def _start(self, visit: _Visit, call: Call) -> Passage | None:
+        """The passage of the first block's input, unless all its blocks simply run."""
+        refuse_recording()
+        x, tracing = call.x, torch.compiler.is_compiling()
+        if self.training or not isinstance(x, Tensor) or x.is_nested or x.shape[0] == 0:
+            return None
+        # Backward would run such a block again, when no one knows any more who had left.
+        if not tracing and not torch.is_inference_mode_enabled():
+            visit.full |= in_checkpoint(torch.is_grad_enabled())
+        obstacle, reported = call.obstacle(), self.context.wanted(False)
+        price = self.context.price(self.auction.price, x, x.shape[:1])
+        if obstacle and not tracing and not visit.full:
+            warnings.warn(
+                f"Every sample runs every block, since they get {obstacle}.", stacklevel=2
+            )
+        price = 0.0 if visit.full or obstacle else price
+        bars = (price / self._factors).view(-1, self.num_experts)
+        if not reported and (visit.full or obstacle or not (tracing or bars.any())):
+            return None
+        views = self.stack.readout.views(x, visit.marks)
+        visit.bars, visit.lengths = bars, (views[:, 1] > 0).sum(1) if reported else None
+        if not tracing:
+            return Passage(self.stack, len(x), views)
+        # Other routes' layers cannot be traced for a batch whose size depends on the data.
+        inside = (m for block in self.blocks for m in modules_in(block))
+        alone = not any(isinstance(module, RoutedLayer) for module in inside)
+        return TracedPassage(self.stack, x.shape[0], views, alone)
+
+    def _hold(self, visit: _Visit, passage: Passage, index: int, x: Tensor) -> None:
+        """The auction before the block at `index`."""
+        way_out, rows, bars = cast(Exit, self.exits[index - 1]), passage.rows, visit.bars
+        assert bars is not None
+        with without_autocast(x):
+            features = self.stack.readout.features(passage.bidders(x), passage.views)
+            bids = way_out.bids(features.detach(), self.stack.classes)
+            passage.bids.append((rows, bids))
+            bars = bars[:, index] if rows is None or len(bars) == 1 else bars[rows, index]
+            kept = passage.settle(bids < bars, features, way_out.guesses)  # So a NaN goes on.
+        if kept is not None:
+            for wrapper in wrappers_of(self.blocks[index]):
+                # Another route may hand its own state of each sample from block to block.
+                if keep := getattr(getattr(wrapper, "stack", None), "keep", None):
+                    keep(kept)
+
+    def _prices_inside(
+        self, index: int, rows: list[int], size: int
+    ) -> AbstractContextManager[None]:
+        """If each sample has a budget, the layers in a block need those of the samples left."""
+        inside = (m.context for m in modules_in(self.blocks[index]) if isinstance(m, RoutedLayer))
+        return at_prices(
+            {
+                context: price.of(rows, size, batch_first=True)
+                for context in inside
+                if isinstance(price := context.own_price, SamplePrices)
+            }
+        )
+
+    def _decision(self, visit: _Visit, passage: Passage) -> Decision:
+        """A sample that has left keeps its last bid, for the blocks that it never came to."""
+        assert visit.bars is not None
+        assert visit.lengths is not None
+        columns = [visit.bars.new_full((passage.size,), torch.inf)]
+        for rows, bids in passage.bids:
+            columns.append(bids if rows is None else columns[-1].index_copy(0, rows, bids))
+        bids = torch.stack(columns + columns[-1:] * (self.num_experts - len(columns)), 1)
+        won = (bids < visit.bars).cumsum(1) == 0
+        return Decision(Routing(bids, won, won.float()), (passage.size,), None, [visit.lengths])
+
+    @property
+    def _factors(self) -> Tensor:
+        return (self.auction.boost + self.auction.tiebreak).exp()
+
+    @property
+    def auction(self) -> Auction:
+        return cast(Auction, children_of(self)["auction"])
+
+    @property
+    def usual_costs(self) -> tuple[float, ...]:
+        return costs.usual(self.stack)
+
+    @property
+    def reach(self) -> tuple[float, float]:
+        return self.usual_costs[0], sum(self.usual_costs)
+
+    def bill(self, decision: Decision) -> Bill:
+        return costs.bill(self.stack, self.blocks, decision)
+
+    def spending(self, decision: Decision, unit: float) -> Spending:
+        limits = self.auction.limits(decision.routing.bids, None)
+        return costs.spending(self.stack, self.blocks, decision, unit, limits)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_experts} blocks, read at the {self.stack.readout.pool} position"
+
+
+class _Door:
+    """Around the model. It leaves a `_Visit` for the blocks, since its own code lies between."""
+
+    def __init__(self, layer: DepthAuction, scope: nn.Module) -> None:
+        self.layer, self._names = layer, positional_names(scope)
+        self._config = getattr(scope, "config", None)
+
+    def __call__(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        named, layer = dict(zip(self._names, args, strict=False)) | kwargs, self.layer
+        full = False
+        for name in _ASKS_FOR_EVERY_BLOCK:
+            asked = named.get(name)
+            full |= bool(getattr(self._config, name, False) if asked is None else asked)
+        visit = _Visit(Marks.of(named, layer.stack.mask), full)
+        return layer._visits.during(visit, _call, stock, args, kwargs)
+
+
+class _Step:
+    """Around one block, and outside any other route's layer, which gets the samples left."""
+
+    outermost = True
+
+    def __init__(self, layer: DepthAuction, index: int) -> None:
+        self.layer, self.index = layer, index
+
+    def __call__(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        return self.layer._step(self.index, stock, Call(args, kwargs))
+
+
+def _call(stock: Stock, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return stock(*args, **kwargs)
