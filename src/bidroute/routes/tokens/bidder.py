@@ -13,8 +13,9 @@ _HIDDEN = 32
 class TokenBidder(nn.Module):
     """Predicts the log of each token's sensitivity, up to a constant for each sample.
 
-    It reads the normalised token in the context of its sample's first token and mean token. Its
-    arithmetic is float32, so call it without autocast.
+    It reads the normalised token in the context of its sample's mean token and of the one that is
+    read: the first, or in a causal stack the `last`. Its arithmetic is float32, so call it without
+    autocast.
     """
 
     def __init__(
@@ -43,17 +44,19 @@ class TokenBidder(nn.Module):
         dim = self.own_weight.shape[1]
         return 2 * (_HIDDEN + 1) * dim, 2 * self.context_weight.numel()
 
-    def forward(self, x: Tensor, shares: Tensor) -> Tensor:
+    def forward(self, x: Tensor, shares: Tensor, last: bool = False) -> Tensor:
         """[b, n], for tokens `x` [b, n, D] that make up these `shares` [b, n] of their samples."""
-        return self.score(*self.features(x, shares))
+        return self.score(*self.features(x, shares, last))
 
     @staticmethod
-    def features(x: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    def features(x: Tensor, shares: Tensor, last: bool = False) -> tuple[Tensor, Tensor]:
         """The normalised tokens [b, n, D], and their context [b, 2D]."""
         tokens = F.layer_norm(x, x.shape[-1:])
-        return tokens, torch.cat(
-            [tokens.select(1, 0), (shares.unsqueeze(1) @ tokens).squeeze(1)], 1
-        )
+        read = tokens.select(1, 0)
+        if last:
+            ends = ((shares > 0).sum(1) - 1).clamp(min=0)
+            read = tokens.gather(1, ends.view(-1, 1, 1).expand(-1, 1, x.shape[2])).squeeze(1)
+        return tokens, torch.cat([read, (shares.unsqueeze(1) @ tokens).squeeze(1)], 1)
 
     def score(self, tokens: Tensor, context: Tensor, owners: Tensor | None = None) -> Tensor:
         """`forward`, from its `features`. `owners` [b] picks each sample's row of `context`."""

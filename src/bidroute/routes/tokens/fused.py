@@ -23,9 +23,10 @@ class FusedRound(Round):
         parts = self.x, self.group.sizes, sensitivities, squares
         self._tokens = kernel.Tokens(*map(self._view, parts))
         parameters = (self._view(getattr(bidder, name)) for name in kernel.Bidder._fields)
-        kernel.appraise(self._crew(samples), self._tokens, kernel.Bidder(*parameters), MAX_LOG)
+        spacing, weights = self.rules.spacing, kernel.Bidder(*parameters)
+        kernel.appraise(self._crew(samples), self._tokens, weights, MAX_LOG, int(spacing.last))
 
-        spacing, rivals = self.rules.spacing, self._tokens
+        rivals = self._tokens
         if (pinned := spacing.pinned(self.group.sizes)) is not None:
             squares.masked_fill_(pinned, torch.inf)
         if spacing.apart:

@@ -27,7 +27,7 @@ class Spacing(NamedTuple):
 
     reach: int = 0  # how far its partner may be, among the tokens that are left; 0 for any
     first: int = 0  # So many of the first tokens stay,
-    last: int = 0  # and so many of the last.
+    last: bool = False  # and so does the last, if that is the one that is read.
     recency: float = 0  # Sensitivity goes with this power of the distance from the end.
     apart: float = 0  # Equal tokens at two places differ by this share of their squared lengths.
 
@@ -36,7 +36,7 @@ class Spacing(NamedTuple):
         if self.first < 2 and not self.last:
             return None
         places = torch.arange(sizes.shape[1], device=sizes.device)
-        return (places < self.first) | (places >= (sizes > 0).sum(1, True) - self.last)
+        return (places < self.first) | (places >= (sizes > 0).sum(1, True) - int(self.last))
 
     def weighted(self, bids: Tensor, sizes: Tensor) -> Tensor:
         """The `bids` of the `BIDDERS`, by their recency."""
@@ -73,7 +73,8 @@ class Round:
 
     def bid(self) -> tuple[Tensor, Tensor, Tensor]:
         (bidder, log_level, *_), x, sizes = self.rules, self.x.detach(), self.group.sizes
-        sensitivities = bidder(x, _shares(sizes)).clamp_(-MAX_LOG, MAX_LOG).exp_()
+        logs = bidder(x, _shares(sizes), self.rules.spacing.last)
+        sensitivities = logs.clamp_(-MAX_LOG, MAX_LOG).exp_()
         harm, partners = least_harm(x, sizes, sensitivities, self.group.ragged, self.rules.spacing)
         # Harm counts against the sample's mean sensitivity, without that of the first token.
         mean = (_shares(sizes[..., 1:]) * sensitivities[..., 1:]).sum(1, True)

@@ -77,18 +77,19 @@ def scratch_bytes(length: int, dim: int, hidden: int) -> int:
 
 
 @Step
-def appraise(share: Share, tokens: Tokens, bidder: Bidder, max_log: int) -> None:
+def appraise(share: Share, tokens: Tokens, bidder: Bidder, max_log: int, last: int) -> None:
     """Write the sensitivities and squares of one sample."""
     sample, dim, hidden = share.number, tokens.x.width, bidder.readout.width
     x = _sample(tokens, sample)
     normed = dense(share.scratch + products.SCRATCH, _CHUNK, dim)
-    context = dense(end_of(normed), 2, dim)  # the first token, and the mean one
+    context = dense(end_of(normed), 2, dim)  # the token that is read, and the mean one
     gate = dense(end_of(context), 1, hidden)
     own = dense(end_of(gate), x.height, hidden)
     carried = 0.0
     for token in range(x.height):
         carried += _get(tokens.sizes, sample, token)
     _clear(context)
+    read = x.height - 1 if last else 0
 
     for start in range(0, x.height, _CHUNK):
         chunk = rows(x, start, _CHUNK)
@@ -103,8 +104,8 @@ def appraise(share: Share, tokens: Tokens, bidder: Bidder, max_log: int) -> None
                 v = (load(chunk, row, column) - shift) * scale
                 store(normed, row, column, v)
                 store(context, 1, column, load(context, 1, column) + part * v)
-        if start == 0:
-            copy(rows(normed, 0, 1), context, False)
+        if start <= read < start + _CHUNK:
+            copy(rows(normed, read - start, 1), context, False)
         _linear(share, rows(normed, 0, chunk.height), bidder.own_weight, rows(own, start, _CHUNK))
     _linear(share, dense(context.address, 1, 2 * dim), bidder.context_weight, gate)
 

@@ -34,6 +34,9 @@ from bidroute.routes.tokens.stack import StackLink, TokenStack, warn_of_full_run
 _POWERS = (0.5, 1.0, 0.5, 1.0)
 
 
+# A rotary model's tokens don't say where they stand, so before the first block a word equals its
+# repeats, and would join them at any price. Later ones still say little of it.
+_APART = 2.0, 0.05
 _ROOM = 1024  # bytes, for the roles in a record
 
 
@@ -94,7 +97,8 @@ class TokenAuction(AddedLayer):
         self.stack_link = StackLink(TokenStack(), self.block, index)
         self.fixed: FixedShare | None = None
         self.runner = BlockRunner(self.block, self.meter)
-        self.spacing = Spacing(first=convention.skipped, last=int(convention.causal))
+        apart = 0 if convention.roles is None else _APART[min(index, 1)]
+        self.spacing = Spacing(first=convention.skipped, last=convention.causal, apart=apart)
         self._reader: Reader | None = None
         self._move_record(device, None if convention.roles is None else _ROOM)
         self.reset_parameters()

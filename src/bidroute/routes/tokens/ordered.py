@@ -107,7 +107,7 @@ def fault(block: Block, call: Call, samples: int) -> str | None:
     row, first = int(real.sum(1).argmax()), block.convention.skipped
     own, draw = real[row].nonzero()[:, 0], torch.Generator().manual_seed(0)
     if len(own) < first + 5:
-        return "its first batch has no sample of five tokens"
+        return _REJECTED if first else "its first batch has no sample of five tokens"
     later, count = own[first + 3 :], min((len(own) - first - 2) // 2, _KEPT)
     orders = (torch.randperm(len(later), generator=draw, device="cpu") for _ in range(samples))
     kept = torch.stack([torch.cat([own[: first + 3], later[o[:count].sort()[0]]]) for o in orders])

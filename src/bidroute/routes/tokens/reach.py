@@ -13,26 +13,22 @@ from bidroute.routes.task import Task
 from bidroute.routes.tokens.layer import TokenAuction
 
 # Among the tokens that are left; 0 is any distance. Each is tried while the last one was better.
-_IN_ORDER, _CAUSAL = (3, 15, 0), (1, 3)
+_UNORDERED, _ORDERED, _CAUSAL = (0, 15), (3, 15, 0), (1, 3)
 
 
 @torch.no_grad()
 def fit_reach(task: Task, layers: list[TokenAuction], sample: list[Any]) -> float:
     """Keep the reach at which the output stays closest. Returns the price for the task's budget."""
-    model = task.model
-    ordered = [layer for layer in layers if layer.block.convention.roles is not None]
-    if not ordered:
+    model, options = task.model, {layer: _reaches(layer) for layer in layers}
+    if (count := max(map(len, options.values()))) == 1:
         return find_price(model, sample, task.forward, task.target)
     expected = [task.expected(batch) for batch in sample]
 
     def choose(option: int) -> None:
-        for layer in ordered:
-            causal = layer.block.convention.causal
-            reach = _CAUSAL[min(option, len(_CAUSAL) - 1)] if causal else _IN_ORDER[option]
-            layer.spacing = layer.spacing._replace(reach=reach)
+        for layer, own in options.items():
+            layer.spacing = layer.spacing._replace(reach=own[min(option, len(own) - 1)])
 
     found: list[tuple[float, int, float]] = []
-    count = max(len(_CAUSAL if each.block.convention.causal else _IN_ORDER) for each in ordered)
     for option in progress(range(count), count, "finding the reach"):
         choose(option)
         price = find_price(model, sample, task.forward, task.target)
@@ -45,3 +41,10 @@ def fit_reach(task: Task, layers: list[TokenAuction], sample: list[Any]) -> floa
     _, best, price = min(found)
     choose(best)
     return price
+
+
+def _reaches(layer: TokenAuction) -> tuple[int, ...]:
+    convention = layer.block.convention
+    if convention.roles is not None:
+        return _CAUSAL if convention.causal else _ORDERED
+    return _UNORDERED if layer.length > 4 * _UNORDERED[1] else (0,)

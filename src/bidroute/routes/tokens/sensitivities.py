@@ -67,7 +67,7 @@ def fit_sensitivities(
             means = torch.stack([s.mean for s in seen[layer]])
             layer.novelty.fit(means, max(s.length for s in seen[layer]))
             samples = seen.pop(layer)
-            if layer.block.convention.causal:
+            if layer.spacing.last:
                 samples = _without_recency(layer, samples)
             _regress(layer.bidder, samples, steps)
     return tokens / read
@@ -108,15 +108,15 @@ def _observe(
         x, norm = layer.block.turn(given.detach()).float(), layer.block.turn(norm)[..., 0]
         real = (layer.block.padding(mask, x) or [torch.ones_like(norm, dtype=torch.bool)])[0]
         for tokens, own, kept in zip(x, norm / (scale or 1) + 1e-6, real, strict=True):
-            # The last token of a causal stack never joins, and would drown all others.
-            end = int(kept.sum()) - layer.block.convention.causal
+            # A last token that is read never bids, and would drown all others.
+            end = int(kept.sum()) - layer.spacing.last
             if end > 1:
-                yield layer, _sample(tokens[kept][:end], own[kept][1:end])
+                yield layer, _sample(tokens[kept], own[kept][1:end], layer.spacing.last)
 
 
-def _sample(x: Tensor, sensitivities: Tensor) -> _Sample:
+def _sample(x: Tensor, sensitivities: Tensor, last: bool) -> _Sample:
     with without_autocast(x):
-        tokens, context = TokenBidder.features(x[None], x.new_full((1, len(x)), 1 / len(x)))
+        tokens, context = TokenBidder.features(x[None], x.new_full((1, len(x)), 1 / len(x)), last)
     logs = sensitivities.log()
     kept = torch.randperm(len(logs), device=x.device)[: max(int(_KEPT * len(logs)), _FEWEST_KEPT)]
     rows = tokens[0, 1:][kept].bfloat16(), context[0], (logs - logs.mean())[kept]
