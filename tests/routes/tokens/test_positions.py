@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import bidroute
 from bidroute import convert, fixed_counts, restore, set_compute, track
+from bidroute.hf.recorder import forward_for, recording, written_logits
 
 CLOSE = {"atol": 3e-4, "rtol": 3e-4}
 IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -217,3 +218,15 @@ def test_a_graph_gives_the_same(name):
     with torch.no_grad():
         compiled = torch.compile(model, backend="eager", fullgraph=True)
         assert_close(answer(compiled, batch), answer(model, batch), **CLOSE)
+
+
+def test_a_generation_is_fitted_on_in_two_passes_so_that_its_prompt_can_be_shortened():
+    model, batch = copy.deepcopy(_pair("llama")[0]), prompts()
+    with recording(model) as calls:
+        model.generate(**batch, max_new_tokens=4, do_sample=False)
+    forward = forward_for(model, calls[0])
+    assert_close(forward(model, calls[0]), written_logits(model, calls[0]), **CLOSE)
+    convert(model, calls, target_compute=0.8, steps=2, route="tokens", forward=forward)
+    with track(model) as usage:
+        model.generate(**batch, max_new_tokens=1)
+    assert usage.compute < 0.85

@@ -25,7 +25,9 @@ CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 @pytest.mark.parametrize(
     ("lengths", "dim"), [([4], 1), ([9, 0, 1, 2, 3], 7), ([140, 131], 64), ([700, 5], 300)]
 )
-@pytest.mark.parametrize("spacing", [Spacing(), Spacing(1, last=True, recency=-0.5, apart=0.1), Spacing(15, 3)])
+@pytest.mark.parametrize(
+    "spacing", [Spacing(), Spacing(1, last=True, recency=-0.5, apart=0.1), Spacing(15, 3)]
+)
 def test_the_fused_round_is_the_plain_one(lengths, dim, spacing):
     powers = torch.tensor([0.4, 0.9, 0.6, 1.0])
     rules = Rules(TokenBidder(dim), torch.tensor(-1.0), powers, Novelty(dim), spacing)

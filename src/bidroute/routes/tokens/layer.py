@@ -126,7 +126,7 @@ class TokenAuction(AddedLayer):
         super().attach(model, name)
         # Another head may read every token, and so gets them all.
         if type(around := model_around(model, name)).__name__ == self.block.convention.reader:
-            self._reader = Reader.enlist(around, self)
+            self._reader = self._reader or Reader.enlist(around)
         if decoder := self._decoder(model, name):
             shorten(decoder)
         # The blocks of one list share one stack, which the first to come brings.
@@ -141,7 +141,7 @@ class TokenAuction(AddedLayer):
     def detach(self, model: nn.Module, name: str) -> None:
         super().detach(model, name)
         if self._reader is not None:
-            self._reader.release(model_around(model, name), self)
+            self._reader.release(model_around(model, name))
             self._reader = None
         if decoder := self._decoder(model, name):
             unshorten(decoder)

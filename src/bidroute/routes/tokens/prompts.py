@@ -24,7 +24,7 @@ class Reader:
     def __init__(self, model: nn.Module) -> None:
         self._names, self._config = positional_names(model), getattr(model, "config", None)
         self._calls: PerThread[bool] = PerThread()
-        self._users: set[nn.Module] = set()
+        self._users = 0
 
     @property
     def reads_last_token(self) -> bool:
@@ -41,17 +41,17 @@ class Reader:
         return self._calls.during(last, partial(stock, *args, **kwargs))
 
     @staticmethod
-    def enlist(model: nn.Module, user: nn.Module) -> Reader:
-        """The one around `model`, which stays there until each `user` is released."""
+    def enlist(model: nn.Module) -> Reader:
+        """The one around `model`, which stays there until each caller has released it."""
         reader = next((each for each in wrappers_of(model) if isinstance(each, Reader)), None)
         if reader is None:
             wrap_forward(model, reader := Reader(model), ExitStack())
-        reader._users.add(user)
+        reader._users += 1
         return reader
 
-    def release(self, model: nn.Module, user: nn.Module) -> None:
+    def release(self, model: nn.Module) -> None:
         """Undo `enlist`."""
-        self._users.discard(user)
+        self._users -= 1
         if not self._users:
             unwrap_forward(model, self)
 

@@ -44,8 +44,8 @@ def with_reader(task: Task, stack: Stack, batch: Any) -> Convention | str:
         return out
 
     with ExitStack() as undo:
-        reader = Reader.enlist(model, block.module)
-        undo.callback(reader.release, model, block.module)
+        reader = Reader.enlist(model)
+        undo.callback(reader.release, model)
         wrap_forward(model, look, undo)
         undo.enter_context(block.module.register_forward_hook(spoil, with_kwargs=True))
         output = main_tensor(task.run(batch))
