@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,8 +17,10 @@ from torch import nn
 import bidroute
 from bidroute import compare, report, speed_up
 from bidroute._utils.tensors import error
+from bidroute.judging import Row
 from bidroute.routes.tokens.placement import place_auctions
 from bidroute.runtimes import RUNTIMES, torch_16
+from bidroute.search.search import Search
 
 pytestmark = [pytest.mark.own_device, pytest.mark.filterwarnings("error:The model runs in")]
 IN_TORCH = ["torch", "torch-bf16", "torch-int8"]
@@ -167,3 +170,13 @@ def test_a_runtime_that_the_models_code_rejects_is_left_out(clock, said):
     model = speed_up(Strict(mlp()), vectors(), runtime=IN_TORCH, kind="scores")
     assert report(model).chosen.runtime == "torch-int8"
     assert "Left out torch-bf16: the model raises" in said.text
+
+
+@pytest.mark.parametrize(("milliseconds", "route"), [(99, "none"), (90, "tokens")])
+def test_a_route_must_clearly_beat_its_runtime_in_any_order_of_rows(milliseconds, route):
+    times = [("tokens", 0.9, 101), ("tokens", 1, milliseconds), ("none", 1, 100)]
+    rows = [Row(name, compute, 0, 0, 1, ms, 200 / ms, "torch-int8") for name, compute, ms in times]
+    search = Search.__new__(Search)
+    search.settings, search.max_loss = {"tokens": ()}, 0.01
+    search.bench = SimpleNamespace(table=SimpleNamespace(rows=rows))
+    assert search.best().route == route

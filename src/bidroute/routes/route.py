@@ -133,8 +133,8 @@ class Route(ABC):
         """Enough batches to find prices on. The route's layers are installed."""
         return task.batches.sample(CALIBRATION_BATCHES)
 
-    def obstacle(self, output: Tensor, samples: int) -> str | None:
-        """Why `speed_up` need not try it, given one batch's main `output` and all the `samples`."""
+    def obstacle(self, kind: str, output: Tensor, samples: int) -> str | None:
+        """Why `speed_up` need not try it, given a batch's `output` and the count of `samples`."""
         return None
 
     def first_budget(self, kind: str, items: float) -> float:

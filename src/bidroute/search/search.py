@@ -161,7 +161,7 @@ class Search:
     def alone(self, route: Route) -> None:
         """Fit one route where it can save time, and measure it."""
         samples = round(len(self.data) * self.workload.samples)
-        if reason := route.obstacle(self.workload.output, samples):
+        if reason := route.obstacle(self.trial.kind, self.workload.output, samples):
             self.reasons[route.name] = reason
             return
         items, runtime = self.workload.items / self.workload.samples, self._ground.runtime

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers as tf
 from architectures import TEXT, text
-from builders import assert_same, snapshot
+from builders import DIM, Stack, assert_same, snapshot
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -26,9 +26,9 @@ CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 
 class Residual(nn.Module):
-    def __init__(self, gain=1.0):
+    def __init__(self, gain=1.0, dim=16):
         super().__init__()
-        self.linear, self.gain = nn.Linear(16, 16), gain
+        self.linear, self.gain = nn.Linear(dim, dim), gain
 
     def forward(self, x):
         return x + self.gain * self.linear(x).relu()
@@ -223,6 +223,12 @@ def test_blocks_that_mix_their_samples_are_refused():
         convert(model, batches, target_compute=0.6, route="depth")
 
 
+def test_a_model_that_reads_every_blocks_output_is_refused():
+    model = Stack(Residual(dim=DIM), Residual(dim=DIM), Residual(dim=DIM))
+    with pytest.raises(NothingToConvert, match="than the last one's"):
+        convert(model, [torch.randn(9, DIM)], target_compute=0.6, route="depth")
+
+
 @pytest.fixture(params=[("depth", "tokens"), ("tokens", "depth")], ids="+".join)
 def shared(request, monkeypatch):
     """Both routes, whether or not the second helps a random model."""
@@ -247,6 +253,8 @@ def test_with_tokens_the_samples_left_keep_their_joins(shared):
         mixed = model(**batch).logits
     assert_close(mixed[::2], logits[::2], **CLOSE)
     assert_close(mixed[1::2], stock(**batch).logits[1::2], **CLOSE)
+    with budget(model, torch.ones(16)):
+        assert_close(model(**batch).logits, stock(**batch).logits, **CLOSE)
 
 
 def test_it_survives_copies_and_can_be_taken_out():

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from bidroute.routes.depth.exit import Exit
+from bidroute.routes.depth.exit import KNOTS, Exit
 from bidroute.routes.depth.fitting import curve
 from bidroute.routes.depth.readout import POOLS, Marks, Readout
 from bidroute.routes.depth.ridge import FOLDS, PENALTIES, Ridge
@@ -51,10 +51,10 @@ def test_samples_bid_more_where_their_like_lost_more():
 def test_bids_follow_the_curve_and_are_level_beyond_it():
     way_out = Exit(1, 1, 1)
     way_out.probe.fill_(1)
-    way_out.knots.copy_(torch.arange(len(way_out.knots)))
-    way_out.log_bids.copy_(-way_out.knots.square() / 100)
+    knots = torch.arange(KNOTS)
+    way_out.set_curve(knots, -knots.square() / 100)
     bids = way_out.bids(torch.tensor([[-5.0], [2.5], [99]]), classes=False)
-    assert_close(bids.log(), torch.tensor([0, -0.065, way_out.log_bids[-1]]))
+    assert_close(bids.log(), torch.tensor([0, -0.065, -((KNOTS - 1) ** 2) / 100]))
 
 
 @pytest.mark.parametrize("pool", POOLS)
@@ -67,8 +67,10 @@ def test_what_is_written_is_read_again(pool, shape, channels_first):
     assert_close(again, vectors, atol=0.15 if pool == "normed mean" else 1e-5, rtol=0)
 
 
-def test_features_are_a_token_the_real_ones_and_the_first_text():
-    readout, x = Readout("last", paired=True), torch.randn(1, 5, 4)
+@pytest.mark.parametrize("paired", [False, True])
+def test_features_are_a_token_the_mean_and_the_first_texts_mean_or_the_maximum(paired):
+    readout, x = Readout("last", paired=paired), torch.randn(1, 5, 40)
     marks = Marks(torch.tensor([[1, 1, 1, 1, 0]]), torch.tensor([[0, 0, 1, 1, 0]]))
-    expected = torch.cat([x[:, 3], x[:, :4].mean(1), x[:, :2].mean(1)], 1)
+    third = x[:, :2].mean(1) if paired else x[:, :4].amax(1)
+    expected = torch.cat([x[:, 3], x[:, :4].mean(1), third], 1)
     assert_close(readout.features(x, readout.views(x, marks)), expected)

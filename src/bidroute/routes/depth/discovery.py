@@ -115,6 +115,11 @@ def examine(task: Task, place: Place) -> Stack:
     )
 
 
+def by_position(output: Tensor) -> bool:
+    """Whether an `output` has more than one vector for each sample."""
+    return output.shape[2:].numel() > 1
+
+
 def _runs(modules: list[nn.Module]) -> Iterator[tuple[int, list[nn.Module]]]:
     start = 0
     for _, group in groupby(modules, type):
@@ -157,7 +162,7 @@ def _record(task: Task, place: Place, batch: Any) -> _Pass:
     if not all(isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1 for x in states):
         raise Refusal("its blocks do not take and return one tensor of features")
     main = main_tensor(output)
-    if main.ndim > 2 and main.shape[2:].numel() > 1:
+    if by_position(main):
         raise Refusal(BY_POSITION)
     if obstacle := next(filter(None, map(Call.obstacle, calls)), None):
         raise Refusal(
@@ -213,16 +218,20 @@ def _readout(task: Task, place: Place, passes: list[_Pass]) -> Readout:
     """The one that best gives the outputs, when its vector stands in every position."""
     last, expected = len(place.blocks) - 1, [_answers(each.output) for each in passes]
 
-    def replayed(readout: Readout, known: _Pass) -> list[Tensor]:
+    def replayed(readout: Readout | None, known: _Pass) -> list[Tensor]:
         def step(index: int, *_: Any) -> Any:
             y = hidden_state(known.returned[index]).clone()
-            if index == last:
+            if 0 < index < last:  # A sample that has left has no such output.
+                y.zero_()
+            elif index == last and readout is not None:
                 views = readout.views(known.calls[0].x, known.marks)
                 y.copy_(readout.written(readout.read(y, views), y))
             return with_state(known.returned[index], y)
 
         return _answers(watch(task, place.scope, place.blocks, known.batch, step))
 
+    if _error([replayed(None, each) for each in passes[:1]], expected[:1]) > _EXACT:
+        raise Refusal("the model reads more of its blocks' outputs than the last one's")
     y, errors = hidden_state(passes[0].returned[-1]), {}
     texts = (each.marks.texts for each in passes)
     paired = any(isinstance(t, Tensor) and t.any() for t in texts)

@@ -11,19 +11,23 @@ KNOTS = 24
 class Exit(FullPrecisionBuffers):
     """Two linear maps of a sample's features, and a curve that gives its bid.
 
+    The curve is kept as a sum of ramps, which takes the fewest operators. At batch 1, those count.
+
     Attributes:
         guess, guess_bias: Give what the model would read from the last block.
         probe, probe_bias: Give the model's output, for the bid alone.
-        knots: Rising values of `standing`, between which the curve is straight.
-        log_bids: The curve at each knot. It is level beyond the ends.
+        starts, scales, rises: Where each ramp starts, one over its width, and its height.
+        level: The log of the bid before the first ramp.
     """
 
     guess: Tensor
     guess_bias: Tensor
     probe: Tensor
     probe_bias: Tensor
-    knots: Tensor
-    log_bids: Tensor
+    starts: Tensor
+    scales: Tensor
+    rises: Tensor
+    level: Tensor
 
     def __init__(self, features: int, dim: int, outputs: int) -> None:
         super().__init__()
@@ -32,18 +36,24 @@ class Exit(FullPrecisionBuffers):
             "guess_bias": (dim,),
             "probe": (features, outputs),
             "probe_bias": (outputs,),
-            **dict.fromkeys(["knots", "log_bids"], (KNOTS,)),
+            **dict.fromkeys(["starts", "scales", "rises"], (KNOTS - 1,)),
+            "level": (1,),
         }
         for name, shape in shapes.items():
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float32))
 
+    def set_curve(self, knots: Tensor, log_bids: Tensor) -> None:
+        """Straight between these rising values of `standing`, and level beyond the ends."""
+        self.starts.copy_(knots[:-1])
+        self.scales.copy_(1 / knots.diff().clamp(min=1e-12))
+        self.rises.copy_(log_bids.diff())
+        self.level.copy_(log_bids[:1])
+
     def bids(self, features: Tensor, classes: bool) -> Tensor:
         """[b], the loss that going on would avoid, for each mean block that it takes."""
         at = standing(torch.addmm(self.probe_bias, features, self.probe), classes)
-        knots, log_bids = self.knots, self.log_bids
-        passed = (at[:, None] - knots[:-1]) / (knots[1:] - knots[:-1]).clamp(min=1e-12)
-        rises = passed.clamp(0, 1) * (log_bids[1:] - log_bids[:-1])
-        return (rises.sum(1) + log_bids[0]).exp()
+        ramps = (at - self.starts).mul_(self.scales).clamp_(0, 1)
+        return torch.addmv(self.level, ramps, self.rises).exp_()
 
     def guesses(self, features: Tensor) -> Tensor:
         """[b, D]."""
@@ -51,13 +61,10 @@ class Exit(FullPrecisionBuffers):
 
 
 def standing(outputs: Tensor, classes: bool) -> Tensor:
-    """The one number of each output [b, C] that its bid depends on.
+    """[b, 1], the one number of each output [b, C] that its bid depends on.
 
-    That is the lead of the best of some `classes`, a lone score itself, or else the length.
+    That is how far the second of some `classes` trails the best, a lone score, or else the length.
     """
     if outputs.shape[1] == 1:
-        return outputs[:, 0]
-    if not classes:
-        return outputs.square().sum(1).sqrt()
-    best = outputs.topk(2).values
-    return best[:, 0] - best[:, 1]
+        return outputs
+    return outputs.topk(2).values.diff() if classes else outputs.norm(dim=1, keepdim=True)

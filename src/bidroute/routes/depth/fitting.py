@@ -113,9 +113,10 @@ def fit_exits(
     costs /= costs.mean()
     least = _LEAST_BID * table.mean().item() or _LEAST_BID
     for index, each in enumerate(exits):
-        knots, bids = curve(standing(probed[index], classes), table[:, index:], costs[index + 1 :])
-        each.knots.copy_(knots)
-        each.log_bids.copy_((bids.clamp(min=0) + least).log())
+        knots, bids = curve(
+            standing(probed[index], classes)[:, 0], table[:, index:], costs[index + 1 :]
+        )
+        each.set_curve(knots, (bids.clamp(min=0) + least).log())
 
 
 def curve(standings: Tensor, losses: Tensor, costs: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ from bidroute.core.auction import DIAL_POINTS, Auction, Routing
 from bidroute.core.context import Decision, SamplePrices, at_prices
 from bidroute.core.layer import Bill, RoutedLayer, Spending
 from bidroute.routes.depth import costs
-from bidroute.routes.depth.exit import Exit
+from bidroute.routes.depth.exit import KNOTS, Exit
 from bidroute.routes.depth.passage import Forms, Passage, Stock, TracedPassage
 from bidroute.routes.depth.readout import Marks
 from bidroute.routes.depth.stack import Call, Stack, hidden_state, with_state
@@ -38,7 +38,7 @@ class _Visit:
     marks: Marks
     full: bool  # whether it asks for what only a full run gives
     passage: Passage | None = None
-    following: int = 0  # the block that the passage expects
+    following: int = 0  # the block that comes next. Any other call of one simply runs.
     bars: Tensor | None = None  # [B, n] or [1, n], the least bid that wins each block
     lengths: Tensor | None = None  # [B], the real positions, if the pass is reported
 
@@ -72,7 +72,7 @@ class DepthAuction(AddedLayer):
         The dial then stops them after as many blocks as a budget pays for.
         """
         for index, each in enumerate(self.exits):
-            cast(Exit, each).log_bids.fill_(-index)
+            cast(Exit, each).set_curve(torch.arange(KNOTS), torch.full((KNOTS,), -index))
         steps = [spent / sum(self.usual_costs) for spent in accumulate(self.usual_costs)]
         # Each step's price lies between two blocks' bids, and holds until just before the next.
         points = [(steps[0], 0.75)]
@@ -122,27 +122,36 @@ class DepthAuction(AddedLayer):
     def _step(self, index: int, stock: Stock, call: Call) -> Any:
         """One block's call, whose own `forward` is `stock`."""
         visit = self._visits.values[-1] if self._visits.values else None
-        if visit is not None and index == visit.following == 0:
-            visit.passage = self._start(visit, call)
-        if visit is None or (passage := visit.passage) is None or index != visit.following:
+        if visit is None or index != visit.following:
             return stock(*call.args, **call.kwargs)
         visit.following += 1
-        if index and not passage.over:
-            self._hold(visit, passage, index, call.x)
-        if passage.over:
-            output = passage.skip(stock, call, index, self._forms)
-        elif passage.rows is None or not isinstance(self.context.own_price, SamplePrices):
-            output = passage.run(stock, call)
+        if index == 0:
+            visit.passage = self._start(visit, call)
+        passage = visit.passage
+        if passage is None:
+            output = stock(*call.args, **call.kwargs)
         else:
-            with self._prices_inside(index, passage.rows.tolist(), passage.size):
-                output = passage.run(stock, call)
+            output = self._run(visit, passage, index, stock, call)
         if visit.following < self.num_experts:
             return output
         visit.following, visit.passage = 0, None
+        if passage is None:
+            return output
         y = passage.finish(hidden_state(output))
         if visit.lengths is not None:
             y = self.context.report(self._decision(visit, passage), self.training, y)
         return with_state(output, y)
+
+    def _run(self, visit: _Visit, passage: Passage, index: int, stock: Stock, call: Call) -> Any:
+        """Hold a block's auction, and run the block for the winners."""
+        if index and not passage.over:
+            self._hold(visit, passage, index, call.x)
+        if passage.over:
+            return passage.skip(stock, call, index, self._forms)
+        if passage.rows is None or not isinstance(self.context.own_price, SamplePrices):
+            return passage.run(stock, call)
+        with self._prices_inside(index, passage.rows.tolist(), passage.size):
+            return passage.run(stock, call)
 
     def _start(self, visit: _Visit, call: Call) -> Passage | None:
         """The passage of the first block's input, unless all its blocks simply run."""

@@ -35,14 +35,14 @@ class Passage:
         self.stack, self.size, self.views = stack, size, views
         self.rows: Tensor | None = None
         self.bids: list[tuple[Tensor | None, Tensor]] = []
-        self._gone: list[tuple[Tensor, Tensor]] = []  # rows, and their guesses
+        self._gone: list[tuple[Any, Tensor]] = []  # rows, or None for all, and their guesses
         # The rows of tensors that have been cut. Token auctions know them again by their identity.
         self._cuts: dict[int, tuple[Tensor, int | None, Tensor]] = {}
 
     @property
     def over(self) -> bool:
         """Whether every sample has left."""
-        return self.rows is not None and not len(self.rows)
+        return self.rows is not None and not self.rows.numel()
 
     def bidders(self, x: Tensor) -> Tensor:
         """The rows of `x` whose samples bid."""
@@ -55,13 +55,17 @@ class Passage:
 
     def settle(self, lost: Tensor, features: Tensor, guess: Stock) -> Tensor | None:
         """Let the bidders that have `lost` leave. Returns the others' places among them, if any."""
-        if not lost.any():
+        flags = lost.tolist()
+        if not any(flags):
             return None
+        rows, self._cuts = self.rows, {}
+        if all(flags):  # as always at batch 1, where each operator counts
+            self._gone.append((rows, guess(features)))
+            self.rows = lost.new_empty(0, dtype=torch.int64)
+            return self.rows
         gone, kept = lost.nonzero().squeeze(1), (~lost).nonzero().squeeze(1)
-        rows = self.rows
         self._gone.append((gone if rows is None else rows[gone], guess(features[gone])))
-        self.rows, self._cuts = kept if rows is None else rows[kept], {}
-        self.views = self.views[kept]
+        self.rows, self.views = kept if rows is None else rows[kept], self.views[kept]
         return kept
 
     def run(self, stock: Stock, call: Call) -> Any:
@@ -100,6 +104,8 @@ class Passage:
         """The last block's output `y`, with its guess for each sample that has left."""
         if not self._gone:
             return y
+        if self._gone[0][0] is None:
+            return self.stack.readout.written(self._gone[0][1], y).expand_as(y).contiguous()
         rows, guesses = map(torch.cat, zip(*self._gone, strict=True))
         return y.index_put((rows,), self.stack.readout.written(guesses, y))
 
@@ -169,10 +175,11 @@ class TracedPassage(Passage):
 
 
 def _surely_has(tensor: Tensor, rows: int) -> bool:
-    """It adds no guard, which would tie the graph to some sizes."""
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
+    """An export must add no guard, which would tie its graph to some sizes."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-    return tensor.ndim > 0 and statically_known_true(tensor.shape[0] == rows)
+    holds = statically_known_true if torch.compiler.is_exporting() else guard_or_false
+    return tensor.ndim > 0 and holds(tensor.shape[0] == rows)
 
 
 def _version(x: Tensor) -> int | None:

@@ -37,6 +37,8 @@ class Readout(NamedTuple):
         """[B, L, D]."""
         if x.ndim == 2:
             return x[:, None]
+        if x.ndim == 3 and not self.channels_first:
+            return x
         return (x.movedim(1, -1) if self.channels_first else x).flatten(1, -2)
 
     def views(self, x: Tensor, marks: Marks) -> Tensor:
@@ -50,19 +52,24 @@ class Readout(NamedTuple):
         found = [places == ((places * real).amax(1, True) if self.pool == "last" else 0), real]
         if self.paired:
             found.append(real if texts is None else real & (texts == 0))
-        weights = torch.stack([each.float() for each in found], 1)
+        weights = torch.stack(found, 1).float()
         return weights / weights.sum(2, True).clamp(min=1)
 
     def features(self, x: Tensor, views: Tensor) -> Tensor:
-        """[B, 2 D or 3 D], what a guess is made from."""
-        pooled = self._pooled(x, views)
-        if self.channels_first:  # A picture's first position is only its corner.
-            return torch.cat([self.positions(x).amax(1).float(), pooled[:, 1:].flatten(1)], 1)
+        """[B, 3 D], what a guess is made from: the `views`, and but for pairs each maximum."""
+        tokens, views = self._lined_up(x, views)
+        pooled = views @ tokens
+        if not self.paired:
+            highest = tokens.where(views[:, 1, :, None] > 0, pooled[:, 1:]).amax(1, True)
+            pooled = torch.cat([pooled, highest], 1)
         return pooled.flatten(1)
 
     def read(self, y: Tensor, views: Tensor) -> Tensor:
         """[B, D], all that the model uses of the last block's output `y`."""
-        return self._pooled(y, views, self.pool == "normed mean")[:, int("mean" in self.pool)]
+        tokens, views = self._lined_up(y, views)
+        if self.pool == "normed mean":
+            tokens = F.layer_norm(tokens, tokens.shape[2:])
+        return (views @ tokens)[:, int("mean" in self.pool)]
 
     def written(self, vectors: Tensor, like: Tensor) -> Tensor:
         """What `read` gives these `vectors` for. It broadcasts to samples shaped as in `like`."""
@@ -77,8 +84,8 @@ class Readout(NamedTuple):
             y = y + across * missing * signs.view(*places, 1)
         return (y.movedim(-1, 1) if self.channels_first else y).to(like.dtype)
 
-    def _pooled(self, x: Tensor, views: Tensor, normed: bool = False) -> Tensor:
+    def _lined_up(self, x: Tensor, views: Tensor) -> tuple[Tensor, Tensor]:
         tokens = self.positions(x).float()
         if views.shape[2] != tokens.shape[1]:  # A stage has changed the positions.
             views = self.views(x, Marks())
-        return views.to(x.device) @ (F.layer_norm(tokens, tokens.shape[2:]) if normed else tokens)
+        return tokens, views.to(x.device)

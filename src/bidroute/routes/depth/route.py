@@ -10,7 +10,14 @@ from bidroute._utils.probes import device_of
 from bidroute._utils.progress import progress, say
 from bidroute.core.auction import MAX_PRICE
 from bidroute.pricing.market import Market
-from bidroute.routes.depth.discovery import BY_POSITION, Refusal, examine, host_name, places
+from bidroute.routes.depth.discovery import (
+    BY_POSITION,
+    Refusal,
+    by_position,
+    examine,
+    host_name,
+    places,
+)
 from bidroute.routes.depth.fitting import fit_exits, observe, through_the_head
 from bidroute.routes.depth.layer import NAME, DepthAuction
 from bidroute.routes.losses import main_tensor
@@ -24,6 +31,7 @@ _CALIBRATION_SAMPLES = 128
 _SPARES_FROM = 5  # times as many batches as a dial takes
 # With fewer samples than this for each output, guesses are too poor to be worth a search's time.
 _SAMPLES_AN_OUTPUT = 20
+_OF_TOKENS = "spans", "text", "generated"
 
 
 @register
@@ -74,8 +82,8 @@ class DepthRoute(Route):
         """Batches with enough samples, which are its items."""
         return task.batches.sample(_batches_for(task, _CALIBRATION_SAMPLES))
 
-    def obstacle(self, output: Tensor, samples: int) -> str | None:
-        if output.ndim > 2 and output.shape[2:].numel() > 1:
+    def obstacle(self, kind: str, output: Tensor, samples: int) -> str | None:
+        if kind in _OF_TOKENS or by_position(output):
             return BY_POSITION
         needed = _SAMPLES_AN_OUTPUT * (width := output.shape[1:].numel())
         if needed > min(samples, _MOST_SAMPLES):

@@ -30,7 +30,7 @@ class Stack(NamedTuple):
     @property
     def features(self) -> list[int]:
         """How many a guess is made from, before each block but the first."""
-        return [(2 + self.readout.paired) * dim for dim in self.dims[:-1]]
+        return [3 * dim for dim in self.dims[:-1]]
 
     def blocks(self, host: nn.Module) -> list[nn.Module]:
         """The blocks, in the model that has this `host`."""
