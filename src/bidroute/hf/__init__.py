@@ -13,6 +13,7 @@ if find_spec("transformers") is None:
 from bidroute.hf import wrappers
 from bidroute.hf.loader import from_pretrained, restore
 from bidroute.hf.speedup import compare, speed_up
+from bidroute.hf.tasks import load
 from bidroute.hf.trainer import add_controller
 from bidroute.routes.gates import fit_gates, swap_experts
 
@@ -23,6 +24,7 @@ __all__ = [
     "compare",
     "fit_gates",
     "from_pretrained",
+    "load",
     "restore",
     "speed_up",
     "swap_experts",
