@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from conversion import at, spread
+from conversion import at, by_length, spread
 from jsonargparse import auto_cli
 from prompt_tasks import PROMPT_TASKS
-from tasks import TASKS, Batch, Run, Task, pieces, singles
+from tasks import TASKS, Batch, Run, Task, singles, sorted_pieces
 from text_tasks import TEXT_TASKS
 from timing import hardware, mean_milliseconds, table
 from torch import nn
@@ -22,18 +22,15 @@ import bidroute
 from bidroute._utils.probes import count_flops
 
 
-def by_length(batch: Batch, size: int) -> list[Batch]:
-    """A batch of texts as smaller ones that need little padding."""
-    order = batch["attention_mask"].sum(1).argsort()
-    return pieces({name: t[order] for name, t in batch.items()}, size)
-
-
 def workloads(task: Task, alone: bool) -> dict[str, tuple[Run, list[Batch]]]:
     """What is timed. Batches are sorted, so that skipping padding is no part of the gain."""
     title, (run, batches) = next(iter(task.timed.items()))
     found = dict(task.timed)
     if task.unsorted:
-        found[f"{title}, sorted into eights"] = run, [p for b in batches for p in by_length(b, 8)]
+        found[f"{title}, sorted into eights"] = (
+            run,
+            [p for b in batches for p in sorted_pieces(b, 8)],
+        )
         del found[title]
     if "attention_mask" in batches[0]:
         found["batch 1"] = run, singles(batches)
@@ -47,8 +44,10 @@ def measure(
     """A row for each model. The first is what the others' loss and gain are measured against."""
     rows: dict[str, dict[str, Any]] = {name: {"model": name} for name in models}
     first = next(iter(models))
+    # Sorting changes no answer, and halves the wait.
+    quick = {n: partial(by_length, m, 8) if task.unsorted else m for n, m in models.items()}
     for title, batches in task.judged.items():
-        answers = {name: [task.answer(m, b) for b in batches] for name, m in models.items()}
+        answers = {name: [task.answer(m, b) for b in batches] for name, m in quick.items()}
         scores = {name: task.score(answers[name], answers[first]) for name in models}
         for name, found in scores.items():
             full, own = (next(iter(each.values())) for each in (scores[first], found))

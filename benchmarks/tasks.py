@@ -62,6 +62,12 @@ def pieces(batch: Batch, size: int) -> list[Batch]:
     ]
 
 
+def sorted_pieces(batch: Batch, size: int) -> list[Batch]:
+    """`pieces` of a batch of texts, from the shortest to the longest."""
+    order = batch["attention_mask"].sum(1).argsort()
+    return pieces({name: t[order] for name, t in batch.items()}, size)
+
+
 def singles(batches: list[Batch]) -> list[Batch]:
     return [sample for batch in batches for sample in pieces(batch, 1)]
 
@@ -257,8 +263,10 @@ def reranking(name: str, data: str, split: str, samples: int) -> Task:
     timed = {"batch 32": (logits, test), "batch 1": (logits, alone)}
     shown = tokenizer.convert_ids_to_tokens(test[0]["input_ids"][0])
 
-    def speed_up(model: nn.Module, alone: bool, **options: Any) -> None:
+    def speed_up(model: nn.Module, alone: bool, sort_into: int = 0, **options: Any) -> None:
+        """With `sort_into`, each question's candidates come by length, so many at a time."""
         given = batches(fitting, 100, 32)
+        given = [p for b in given for p in sorted_pieces(b, sort_into)] if sort_into else given
         bidroute.speed_up(model, singles(given) if alone else given, **options)
 
     small = batches(fitting, len(fitting), 4)

@@ -100,14 +100,21 @@ def zero_shot(name: str, data: str, split: str, samples: int) -> Task:
     def speed_up(model: nn.Module, alone: bool, labelled: int = 0, **options: Any) -> None:
         """With `labelled`, its metric is the accuracy on so many sentences of the training data."""
         size = 1 if alone else 32
-        pipeline = tf.pipeline("zero-shot-classification", model, tokenizer=tokenizer)
-        if labelled:
-            rows = longest_first(tokenizer, fitting[-labelled:], split, "sentence")
-            held = pairs(rows, 32)
-            options["metric"] = lambda m: accuracy([logits(m, batch) for batch in held], rows)
-        texts = [row["sentence"] for row in fitting[: len(fitting) - labelled]]
-        call = {"candidate_labels": names, "batch_size": size}
-        bidroute.hf.speed_up(pipeline, texts, call_options=call, other_labels=[], **options)
+        if not labelled:
+            pipeline = tf.pipeline("zero-shot-classification", model, tokenizer=tokenizer)
+            texts, call = [r["sentence"] for r in fitting], {"candidate_labels": names}
+            call["batch_size"] = size
+            bidroute.hf.speed_up(pipeline, texts, call_options=call, other_labels=[], **options)
+            return
+        given, rows = (
+            longest_first(tokenizer, part, split, "sentence")
+            for part in (fitting[:-labelled], fitting[-labelled:])
+        )
+
+        def metric(model: nn.Module) -> float:
+            return accuracy([logits(model, batch) for batch in pairs(rows, 32)], rows)
+
+        bidroute.speed_up(model, pairs(given, size), metric=metric, **options)
 
     def score(ours: list[Tensor], _: object) -> dict[str, float]:
         return {"accuracy": accuracy(ours, judged)}

@@ -300,6 +300,8 @@ class Search:
                 return
             # With every bid winning, it gives the runtime's own answers, and skips only padding.
             set_compute(model, high)
+            if any(each.samples for each in self._routes_of(route)):
+                self.trial.serve(model, self.bench.timed[0])  # The last blocks may still be cold.
             full = self._measure(route, high, runtime, loss=Loss(unrouted.loss, unrouted.allowance))
             to_beat = leader.speed_up if leader else WORTHWHILE * unrouted.speed_up
             search(measure, start, (low, high), self.max_loss, to_beat)
