@@ -7,7 +7,7 @@ theme:
 
 nav:
   - index.md
-  - Guide: [speeding.md, runtimes.md, bidding.md, training.md, dial.md, conversion.md, tokens.md, upcycling.md, published.md, int8.md, serving.md, saving.md, padding.md, distributed.md, gpu.md, supermasks.md]
+  - Guide: [speeding.md, command.md, runtimes.md, bidding.md, training.md, dial.md, conversion.md, tokens.md, depth.md, upcycling.md, published.md, int8.md, serving.md, saving.md, padding.md, distributed.md, gpu.md, supermasks.md]
   - Evidence: [results.md, performance.md, comparison.md]
   - Reference: [api.md, architecture.md]
 
