@@ -150,8 +150,7 @@ class Block:
         if bias is not None and bias.ndim < self.convention.mask_dims:
             bias = bias[:, None, None]
         if self.convention.roles is not None and (pairs := named.get(name)) is not None:
-            # A row of nothing but -inf would give NaN, which a weight of 0 does not hide.
-            bias = pairs if bias is None else (pairs + bias).clamp(min=torch.finfo(bias.dtype).min)
+            bias = pairs if bias is None else _sum(pairs, bias)
         return self.run_as_called(x, {**named, name: bias})
 
     def run_as_called(self, x: Tensor, named: dict[str, Any]) -> tuple[Tensor, Any]:
@@ -246,5 +245,10 @@ def _in_order(places: Tensor) -> Tensor:
 
 
 def _additive(visible: Tensor, like: Tensor) -> Tensor:
-    dtype = linear_dtype(like)
-    return torch.where(visible, like.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
+    return torch.where(visible, like.new_zeros((), dtype=linear_dtype(like)), -torch.inf)
+
+
+def _sum(pairs: Tensor, bias: Tensor) -> Tensor:
+    """It is -inf only where `pairs` is. A whole row of that is NaN in attention written by hand."""
+    total = (pairs + bias).clamp(min=torch.finfo(bias.dtype).min)
+    return total.masked_fill(pairs == -torch.inf, -torch.inf)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bidroute._utils.rejections import Rejection
+from bidroute._utils.rejections import InputError, Rejection
 from bidroute._utils.tensors import error, mismatch
 from bidroute.routes.tokens.blocks import Block, Call, Convention
 from bidroute.routes.tokens.cache import is_cache, standing_in
@@ -118,6 +118,8 @@ def fault(block: Block, call: Call, samples: int) -> str | None:
         named, keys = standing_in(call.named)
         named = block.placed(named, Places(rows[: len(tokens)], tokens, len(x)), x)
         y, out = block.run(x[row, tokens], bias, named)
+        if y.shape[:2] != tokens.shape:
+            raise InputError("An argument has broadcast the tokens to another shape.")
         extras.extend(each is not None for each in parts_of(out)[1:])
         cached = (t for update in keys.updates for t in update[:2])
         extras.extend(t.ndim != 4 or t.shape[::2] != tokens.shape for t in cached)
