@@ -53,9 +53,10 @@ def convert(
         batches: A few thousand samples, in tensors, tuples of positional arguments or dicts of
             keyword arguments. They are shuffled, and repeated as needed.
         target_compute: The budget to fit for.
-        route: `"experts"` splits the MLPs. `"tokens"` runs whole blocks on fewer tokens. `"gates"`
-            prices a published MoE model's experts. A list of routes shares one price, and a later
-            one is kept if it brings the output closer. `"both"` is `["tokens", "experts"]`.
+        route: `"experts"` splits the MLPs. `"tokens"` runs whole blocks on fewer tokens. `"depth"`
+            lets samples skip the last blocks. `"gates"` prices a published MoE model's experts. A
+            list of routes shares one price, and a later one is kept if it brings the output
+            closer. `"both"` is `["tokens", "experts"]`.
         steps: How many batches to fit the bids on. Tokens' bids stop earlier, at 12,000 tokens.
         tune_steps: How many more to also tune the experts or blocks on, which helps at low
             budgets. With none, compute 1 gives the original's outputs.

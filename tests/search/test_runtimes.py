@@ -161,6 +161,16 @@ def test_auctions_that_take_longer_than_they_save_are_given_up_for_good():
     assert first.won.sum() < first.items
 
 
+def test_a_search_starts_within_what_the_auctions_that_are_left_can_reach(monkeypatch):
+    def keep_the_last(task, layers, *_):
+        for layer in layers:
+            layer.holds = layer is layers[-1]
+
+    monkeypatch.setattr("bidroute.routes.tokens.route.place_auctions", keep_the_last)
+    model = speed_up(bert(), texts(), 0.9, routes=["tokens"], runtime="torch")
+    assert min(row.compute for row in report(model).rows[1:]) > 0.7
+
+
 def test_a_runtime_that_the_models_code_rejects_is_left_out(clock, said):
     class Strict(nn.Sequential):
         def forward(self, x):

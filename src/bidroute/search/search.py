@@ -285,6 +285,7 @@ class Search:
             find_dial(model, sample, task.forward, target=start)
         self._states[route, runtime] = _State.of(model, sample)
         low, _, high = dial_of(model)
+        start = min(max(start, low), high)  # With fewer auctions, the dial ends sooner.
 
         def measure(compute: float) -> Row:
             self.clock.check()
