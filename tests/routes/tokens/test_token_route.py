@@ -223,7 +223,7 @@ class Deaf(FusedBlock):
         (lambda: tf.DebertaV2Model(tf.DebertaV2Config(**TEXT)), text),
         (lambda: tf.CLIPTextModel(tf.CLIPTextConfig(**TEXT)), lambda: text()["input_ids"]),
         (lambda: Own(Windowed), lambda: {"x": torch.randn(2, 64, 16)}),
-        (lambda: Own(Deaf).bfloat16(), lambda: {"x": torch.randn(2, 20, 16).bfloat16()}),
+        DENSE["t5"],
         (lambda: pair("timm")[1], MODELS["timm"][1]),
     ],
 )
@@ -236,12 +236,18 @@ def test_a_model_with_no_stack_that_qualifies_is_refused_and_untouched(build, dr
     assert str(model) == before[1]
 
 
+def test_an_argument_that_a_block_ignores_is_not_taken_for_its_mask_in_16_bits():
+    model, x = Own(Deaf).bfloat16(), torch.randn(2, 20, 16).bfloat16()
+    convert(model, [x], target_compute=0.8, steps=2, route="tokens")
+    assert model.blocks[0].token_auction.block.convention.mask == ""
+
+
 def test_a_stack_that_does_not_qualify_is_left_with_its_reason(caplog):
     build, draw = DENSE["whisper"]
     with caplog.at_level(logging.INFO, "bidroute"):
         convert(build(), [draw()], target_compute=0.8, steps=2, route="tokens")
     assert "model.encoder.layers (1 blocks)" in caplog.text
-    assert "left model.decoder.layers: its blocks need more of their cache" in caplog.text
+    assert "left model.decoder.layers: its blocks hand on more than tokens" in caplog.text
 
 
 @pytest.mark.parametrize("fatal_call", [8, 20, 30])
