@@ -242,6 +242,16 @@ def test_an_argument_that_a_block_ignores_is_not_taken_for_its_mask_in_16_bits()
     assert model.blocks[0].token_auction.block.convention.mask == ""
 
 
+def test_a_list_whose_modules_name_no_argument_is_passed_over():
+    class Wrapper(Own):
+        def forward(self, *inputs):
+            return super().forward(*inputs)
+
+    model = nn.Sequential(Wrapper(), Own())
+    convert(model, [torch.randn(2, 20, 16)], target_compute=0.8, steps=2, route="tokens")
+    assert isinstance(model[0].blocks[0].token_auction, TokenAuction)
+
+
 def test_a_stack_that_does_not_qualify_is_left_with_its_reason(caplog):
     build, draw = DENSE["whisper"]
     with caplog.at_level(logging.INFO, "bidroute"):

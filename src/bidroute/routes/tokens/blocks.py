@@ -105,7 +105,7 @@ class Block:
     def parse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """A call's input, and its other arguments by name."""
         named = {**dict(zip(self.names, args, strict=False)), **kwargs}
-        return named.pop(self.names[0], None), named
+        return (named.pop(self.names[0], None) if self.names else None), named
 
     def turn(self, x: Tensor) -> Tensor:
         """From the block's layout to batch first, or back."""
