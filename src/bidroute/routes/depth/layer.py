@@ -14,7 +14,13 @@ from bidroute._utils.passes import refuse_recording
 from bidroute._utils.probes import device_of, modules_in
 from bidroute._utils.tensors import without_autocast
 from bidroute._utils.threads import PerThread
-from bidroute._utils.wrappers import positional_names, unwrap_forward, wrap_forward, wrappers_of
+from bidroute._utils.wrappers import (
+    asks_for,
+    positional_names,
+    unwrap_forward,
+    wrap_forward,
+    wrappers_of,
+)
 from bidroute.core.auction import DIAL_POINTS, Auction, Routing
 from bidroute.core.context import Decision, SamplePrices, at_prices
 from bidroute.core.layer import Bill, RoutedLayer, Spending
@@ -257,10 +263,7 @@ class _Door:
 
     def __call__(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         named, layer = dict(zip(self._names, args, strict=False)) | kwargs, self.layer
-        full = False
-        for name in _ASKS_FOR_EVERY_BLOCK:
-            asked = named.get(name)
-            full |= bool(getattr(self._config, name, False) if asked is None else asked)
+        full = any(asks_for(name, named, self._config) for name in _ASKS_FOR_EVERY_BLOCK)
         visit = _Visit(Marks.of(named, layer.stack.mask), full)
         return layer._visits.during(visit, _call, stock, args, kwargs)
 

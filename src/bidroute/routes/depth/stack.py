@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from bidroute._utils.wrappers import parts_of
 from bidroute.routes.depth.readout import Readout
 
 _PLAIN = Tensor, int, float, str, type(None)
@@ -63,7 +64,7 @@ class Call(NamedTuple):
     def obstacle(self) -> str | None:
         """An argument under which every sample must run every block: a cache, or such a switch."""
         for name, value in (*enumerate(self.args), *self.kwargs.items()):
-            if not all(isinstance(each, _PLAIN) for each in _parts(value)):
+            if not all(isinstance(each, _PLAIN) for each in parts_of(value)):
                 return f"a {type(value).__name__}"
             if name == "output_attentions" and value:
                 return "output_attentions"
@@ -83,10 +84,6 @@ def hidden_state(output: Any) -> Any:
 def with_state(output: Any, y: Any) -> Any:
     """What a block has returned, with `y` as its hidden state."""
     return (y, *output[1:]) if isinstance(output, tuple) else y
-
-
-def _parts(value: Any) -> Any:
-    return value if isinstance(value, tuple | list) else (value,)
 
 
 def _mapped(function: Callable[[str, Tensor], Tensor], name: str, value: Any) -> Any:

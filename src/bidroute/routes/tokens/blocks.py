@@ -9,13 +9,13 @@ from bidroute._torch import children_of
 from bidroute._utils.hooks import watched, watched_in_backward
 from bidroute._utils.rejections import InputError, call_theirs
 from bidroute._utils.tensors import linear_dtype
-from bidroute._utils.wrappers import arguments_of
+from bidroute._utils.wrappers import arguments_of, parts_of
 from bidroute.core.key_bias import KeyBias
 from bidroute.core.layer import RoutedLayer
 from bidroute.core.padding import HIDDEN, Side
 from bidroute.routes.tokens.cache import forget, is_cache
 from bidroute.routes.tokens.groups import at_hand
-from bidroute.routes.tokens.roles import SAMPLES, TOKENS, Places, Role, gathered, parts_of
+from bidroute.routes.tokens.roles import SAMPLES, TOKENS, Places, Role, gathered
 
 # What a block calls its auction.
 NAME = "token_auction"

@@ -124,19 +124,19 @@ def _convention(modules: list[nn.Module], calls: list[Call]) -> Convention | str
 
 def _common_convention(modules: list[nn.Module], calls: list[Call]) -> Convention | str:
     """The first block's, if it holds for all."""
-    first, pairs = (modules[0], calls[0]), list(zip(modules, calls, strict=True))
+
+    def for_all(convention: Convention) -> Convention | str:
+        pairs = zip(modules, calls, strict=True)
+        refusals = (_refusal(Block(module, convention), call) for module, call in pairs)
+        return next(filter(None, refusals), convention)
+
     # A call must not add to a cache, which only a causal block has.
     cached = any(map(is_cache, calls[0].named.values()))
-    unordered = None if cached else unordered_convention(*first)
-    if unordered and not any(_refusal(Block(m, unordered), call) for m, call in pairs):
+    first = None if cached else unordered_convention(modules[0], calls[0])
+    if isinstance(unordered := first and for_all(first), Convention):
         return unordered
-    ordered = ordered_convention(*first)
-    if isinstance(ordered, str) and unordered is None:
-        return ordered
-    convention = unordered if isinstance(ordered, str) else ordered
-    assert convention is not None
-    refusals = (_refusal(Block(module, convention), call) for module, call in pairs)
-    return next(filter(None, refusals), convention)
+    ordered = ordered_convention(modules[0], calls[0])
+    return (unordered or ordered) if isinstance(ordered, str) else for_all(ordered)
 
 
 def _refusal(block: Block, call: Call) -> str | None:

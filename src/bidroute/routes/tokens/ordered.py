@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from bidroute._utils.rejections import InputError, Rejection
 from bidroute._utils.tensors import error, mismatch
+from bidroute._utils.wrappers import parts_of
 from bidroute.routes.tokens.blocks import Block, Call, Convention
 from bidroute.routes.tokens.cache import is_cache, standing_in
-from bidroute.routes.tokens.roles import Places, Role, parts_of, possible_roles
+from bidroute.routes.tokens.roles import Places, Role, possible_roles
 
 _MOST_TRIES, _KEPT, _COPIES = 24, 24, 12
 # What can be wrong with a guess, from the first check to the last.

@@ -13,7 +13,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from bidroute._utils.threads import PerThread
-from bidroute._utils.wrappers import positional_names, unwrap_forward, wrap_forward, wrappers_of
+from bidroute._utils.wrappers import (
+    asks_for,
+    positional_names,
+    unwrap_forward,
+    wrap_forward,
+    wrappers_of,
+)
 
 _KEPT = "logits_to_keep"
 
@@ -34,8 +40,7 @@ class Reader:
 
     def __call__(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         named = dict(zip(self._names, args, strict=False)) | kwargs
-        every = named.get("output_hidden_states")
-        every = getattr(self._config, "output_hidden_states", False) if every is None else every
+        every = asks_for("output_hidden_states", named, self._config)
         kept = named.get(_KEPT) if _KEPT in self._names else 1
         last = isinstance(kept, int) and kept == 1 and not every
         return self._calls.during(last, partial(stock, *args, **kwargs))

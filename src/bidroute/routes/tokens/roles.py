@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from bidroute._utils.wrappers import parts_of
+
 SAMPLES, TOKENS = "B", "L"
 _MOST_SKIPPED = 16  # class and register tokens
 
@@ -94,11 +96,6 @@ def possible_roles(name: str, part: int, t: Tensor, samples: int, length: int) -
                 for at, size in enumerate(t.shape)
             )
             yield Role(name, part, shape, str(t.dtype).removeprefix("torch."), skipped)
-
-
-def parts_of(value: Any) -> list[Any]:
-    """The entries of an argument that is a tuple or a list, or else itself."""
-    return list(value) if isinstance(value, tuple | list) else [value]
 
 
 def gathered(roles: tuple[Role, ...], named: dict[str, Any], places: Places) -> dict[str, Any]:
