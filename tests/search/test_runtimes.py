@@ -186,7 +186,26 @@ def test_a_runtime_that_the_models_code_rejects_is_left_out(clock, said):
 def test_a_route_must_clearly_beat_its_runtime_in_any_order_of_rows(milliseconds, route):
     times = [("tokens", 0.9, 101), ("tokens", 1, milliseconds), ("none", 1, 100)]
     rows = [Row(name, compute, 0, 0, 1, ms, 200 / ms, "torch-int8") for name, compute, ms in times]
+    assert best_of(rows).route == route
+
+
+@pytest.mark.parametrize(
+    ("stock", "milliseconds", "loss", "route"),
+    [
+        (400, 107, 0.004, "tokens+depth"),
+        (400, 115, 0.004, "tokens"),
+        (400, 107, 0.0065, "tokens"),  # It loses hardly less.
+        (112, 107, 0.004, "tokens"),  # It gains too little to be kept at all.
+    ],
+)
+def test_of_settings_about_as_fast_the_one_that_loses_less_wins(stock, milliseconds, loss, route):
+    found = [("tokens", 0.007, 100), ("tokens+depth", loss, milliseconds)]
+    rows = [Row(name, 0.7, lost, 0.002, 1, ms, stock / ms) for name, lost, ms in found]
+    assert best_of(rows).route == route
+
+
+def best_of(rows):
     search = Search.__new__(Search)
-    search.settings, search.max_loss = {"tokens": ()}, 0.01
+    search.settings, search.max_loss = {"tokens": (), "tokens+depth": ()}, 0.01
     search.bench = SimpleNamespace(table=SimpleNamespace(rows=rows))
-    assert search.best().route == route
+    return search.best()

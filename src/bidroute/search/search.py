@@ -46,6 +46,9 @@ _AROUND_PRODUCTS = 1.25
 _EXPORTED_AUCTIONS = 0.15
 # Routes must make a runtime this many times as fast. Less may be the timing's noise.
 _CLEAR_GAIN = 1.05
+# Two settings are timed apart, so their times may differ by this factor from noise alone.
+_SAME_TIME = 1.1
+_SAME_LOSS = 0.1  # Losses that differ by less than this share of `max_loss` are not worth any time.
 # A metric that gains this much from less compute is one where lower is better.
 _IMPLAUSIBLE_GAIN = 0.1
 
@@ -149,7 +152,7 @@ class Search:
         for route in dict.fromkeys(route for routes in settings for route in routes):
             # A later route of a set has no use there unless the first is good.
             leaders = [routes[0] for routes in settings if route in routes]
-            if route in leaders or any(self.best(leader.name) for leader in leaders):
+            if route in leaders or any(self._fastest(leader.name) for leader in leaders):
                 try:
                     self.alone(route)
                 except NothingToConvert as error:
@@ -170,7 +173,7 @@ class Search:
             layers = route.find(task)
         else:
             self.say(f"Timing what {route.name} could save")
-            best = self.best(*self.settings)
+            best = self._fastest(*self.settings)
             rival = 1 if best is None else best.speed_up / self._ground.speed_up
             layers = useful_layers(self.bench, runtime, route, task, rival)
         self.say(f"Fitting {route.name}")
@@ -218,7 +221,9 @@ class Search:
     def together(self, name: str, routes: Sequence[Route]) -> None:
         """Each alone has a price at which it loses `max_loss`. Those prices become one."""
         least = _CLEAR_GAIN * self._ground.speed_up
-        rows = [row for route in routes if (row := self.best(route.name)) and row.speed_up >= least]
+        rows = [
+            row for route in routes if (row := self._fastest(route.name)) and row.speed_up >= least
+        ]
         if len(rows) < len(routes):
             self.reasons[name] = "it needs each route to gain by itself"
             return
@@ -244,7 +249,7 @@ class Search:
 
         At best they reach a budget that is `lower` times theirs, and take this share more time.
         """
-        best, fitted = self.best(), self.best(*self.settings)
+        best, fitted = self._fastest(), self._fastest(*self.settings)
         if best is None or fitted is None:
             return
         share = fitted.milliseconds / self._ground.milliseconds
@@ -294,7 +299,7 @@ class Search:
 
         # A route that others may join only has to gain at all.
         joined = {each.name for routes in self.settings.values() if routes[1:] for each in routes}
-        leader = None if route in joined and unrouted is self._ground else self.best()
+        leader = None if route in joined and unrouted is self._ground else self._fastest()
         with ExitStack() as undo:
             set_compute(model, start)
             if not self._serve(route, runtime, undo):
@@ -307,8 +312,20 @@ class Search:
             to_beat = leader.speed_up if leader else WORTHWHILE * unrouted.speed_up
             search(measure, start, (low, high), self.max_loss, to_beat)
 
-    def best(self, *routes: str) -> Row | None:
-        """The fastest row that is good enough, of these routes or of all that were asked for."""
+    def best(self) -> Row | None:
+        """Of the rows that are good enough and about as fast as any, the one that loses least."""
+        if (fastest := self._fastest()) is None:
+            return None
+        least = max(fastest.speed_up / _SAME_TIME, min(fastest.speed_up, WORTHWHILE))
+        near = {row: row.loss + row.allowance for row in self._finalists() if row.speed_up >= least}
+        most = min(near.values()) + _SAME_LOSS * self.max_loss
+        return min((row for row in near if near[row] <= most), key=lambda row: row.milliseconds)
+
+    def _fastest(self, *routes: str) -> Row | None:
+        return min(self._finalists(*routes), key=lambda row: row.milliseconds, default=None)
+
+    def _finalists(self, *routes: str) -> list[Row]:
+        """The rows that are good enough and may be fastest, of these routes or of all."""
         wanted = routes or (UNROUTED, *self.settings)
         good = [row for row in self.bench.table.rows if row.route in wanted and self._passes(row)]
         # Once auctions are held, a lower budget is faster, whatever a short timing says.
@@ -317,8 +334,7 @@ class Search:
             own = [row for row in good if (row.route, row.runtime) == setting]
             ends += max(own, key=_budget), min(own, key=_budget)
         bars = {row.runtime: _CLEAR_GAIN * row.speed_up for row in good if not row.routes}
-        ends = [row for row in ends if not row.routes or row.speed_up >= bars.get(row.runtime, 0)]
-        return min(ends, key=lambda row: row.milliseconds, default=None)
+        return [row for row in ends if not row.routes or row.speed_up >= bars.get(row.runtime, 0)]
 
     def install(self, row: Row, undo: ExitStack) -> None:
         """Put the routes of a row in, at its budget."""
