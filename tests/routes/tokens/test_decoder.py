@@ -40,10 +40,37 @@ def test_a_decoder_gets_each_joined_token_once_and_writes_the_same(name, beams):
     with torch.no_grad():
         ours, theirs = model(**batch), whole(**batch)
         assert_close(ours.logits, theirs.logits, **CLOSE)
-        keys = (each.cache.cross_attention_cache.get_seq_length() for each in (ours, theirs))
-        assert next(keys) < next(keys)
         ours, theirs = (each.generate(**inputs, **options) for each in (model, whole))
         assert_close(ours.logits, theirs.logits, **CLOSE)
+        assert_close(*(each.cache.cross_attention_cache.layers[0].keys for each in (ours, theirs)))
+
+
+@pytest.mark.parametrize("name", ["whisper", "bart"])
+def test_the_cache_is_short_until_someone_reads_it(name):
+    model, inputs, batch = _converted(name)
+    mask = {"attention_mask": inputs["attention_mask"]} if name == "bart" else {}
+    with torch.no_grad():
+        first = model(**batch)
+        step = {"encoder_outputs": (first.encoder_last_hidden_state,), **mask}
+        step["decoder_input_ids"] = batch["decoder_input_ids"][:, :1]
+        first.cache.reorder_cache(torch.arange(len(first.logits)))
+        short, read = first.cache, copy.deepcopy(first.cache)
+        length = read.cross_attention_cache.layers[0].keys.shape[2]
+        assert_close(*(model(**step, cache=each).logits for each in (short, read)), **CLOSE)
+    layer = short.cross_attention_cache.layers[0]
+    assert layer.is_short
+    assert layer.short.get_seq_length() < layer.get_seq_length() == length
+
+
+def test_clips_that_fall_back_to_a_higher_temperature_join_the_others_in_one_cache(monkeypatch):
+    model, inputs, _ = copy.deepcopy(_converted("whisper"))
+    # The last clip fails once. It is then run alone, with as many joined frames as it has itself.
+    verdicts = iter([False, False, True, False])
+    monkeypatch.setattr(model, "_need_fallback", lambda *_: (next(verdicts), False))
+    inputs["input_features"][2] = inputs["input_features"][2, :, :1]
+    options = {"min_new_tokens": 3, "max_new_tokens": 3, "return_dict_in_generate": True}
+    cache = model.generate(**inputs, temperature=(0.0, 0.5), **options).cache
+    assert cache.cross_attention_cache.layers[0].keys.shape[::2] == (3, 20)
 
 
 def test_attention_maps_keep_every_frame():

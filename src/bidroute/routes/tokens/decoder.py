@@ -6,7 +6,7 @@ any tensor, whatever the model has done between its encoder and its decoder.
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from bidroute._utils.tensors import linear_dtype
 from bidroute._utils.wrappers import arguments_of, unwrap_forward, wrap_forward, wrappers_of
-from bidroute.core.padding import HIDDEN
 from bidroute.routes.tokens.blocks import Block, Convention
 from bidroute.routes.tokens.groups import at_hand
 
@@ -27,52 +26,56 @@ _KEY_FEATURES = 16
 class _Distinct(NamedTuple):
     tokens: Tensor  # [B, n, D]
     owners: Tensor  # [B, L], which of them each token equals
-    bias: Tensor  # [B, 1, 1, n], where no token is hidden
 
 
-_KNOWN = WeakIdKeyDictionary()  # by the encoder's output, for the steps of a generation
+_KNOWN = WeakIdKeyDictionary()  # by the encoder's output, for the blocks after the first
 
 
 class ShortMemory:
     """Around the `forward` of one block of a decoder."""
 
     def __init__(self, module: nn.Module, index: int) -> None:
-        self._block, self._index = Block(module, Convention("", 0)), index
+        self._block, self._index = Block(module, Convention(_MASK, 4)), index
 
     def __call__(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         x, named = self._block.parse(args, kwargs)
-        if short := self._short(named):
-            return stock(x, **named | short)
-        return stock(*args, **kwargs)
-
-    def _short(self, named: dict[str, Any]) -> dict[str, Tensor] | None:
-        states, mask, block = named.get(_STATES), named.get(_MASK), self._block
+        states, mask = named.get(_STATES), named.get(_MASK)
         if type(states) is not Tensor or states.ndim != 3 or torch.compiler.is_compiling():
+            return stock(*args, **kwargs)
+        shown, plain = self._block.padding(mask, states) or (None, mask is None)
+        if not plain or (found := self._find(named, states)) is None:
+            return stock(*args, **kwargs)
+        distinct, cache = found
+        with cache:
+            return stock(x, **named | {_STATES: distinct.tokens, _MASK: _bias(distinct, shown)})
+
+    def _find(
+        self, named: dict[str, Any], states: Tensor
+    ) -> tuple[_Distinct, AbstractContextManager[None]] | None:
+        """The tokens to attend to, and the context in which any cache takes just those."""
+        block = self._block
+        if block.module.training or torch.is_grad_enabled() or not at_hand(states):
             return None
-        caches = [each for each in named.values() if hasattr(each, "cross_attention_cache")]
-        if any(each.is_compileable for each in caches):
+        if block.gives_attentions(named) or block.watched:
             return None
-        # Once a cache has keys, they decide.
-        cached = max(
-            (c.cross_attention_cache.get_seq_length(self._index) for c in caches), default=0
-        )
-        if cached == states.shape[1]:
-            return None
-        if not cached:
-            learning = block.module.training or torch.is_grad_enabled()
-            if learning or block.watched or block.gives_attentions(named) or not at_hand(states):
-                return None
-            if mask is not None and not _hides_keys(mask):
-                return None
-        if states not in _KNOWN or not (cached or self._index):
+        caches = (getattr(each, "cross_attention_cache", None) for each in named.values())
+        if (cache := next((each for each in caches if each is not None), None)) is None:
+            return (found, nullcontext()) if (found := self._distinct(states)) else None
+        from bidroute.routes.tokens.short_cache import is_plain, opened, short_layer
+
+        if not cache.get_seq_length(self._index):
+            found = self._distinct(states) if is_plain(cache) else None
+        elif (layer := short_layer(cache, self._index)) is None:
+            found = None
+        else:  # The keys are in the cache, so only the tokens' shape counts.
+            found = _Distinct(states[:, : layer.short.get_seq_length()], layer.owners)
+        return (found, opened(cache, self._index, found.owners)) if found else None
+
+    def _distinct(self, states: Tensor) -> _Distinct | None:
+        if states not in _KNOWN or not self._index:
             _KNOWN[states] = _distinct(states)
-        if (found := _KNOWN[states]) is None:
-            return None
-        bias = found.bias
-        if mask is not None:
-            shown = _shown(mask[:, 0, 0]).expand_as(found.owners)
-            bias = _bias(found.owners, shown, found.tokens)
-        return {_STATES: found.tokens, _MASK: bias}
+        found: _Distinct | None = _KNOWN[states]
+        return found
 
 
 def may_be_a_decoder(module: nn.Module) -> bool:
@@ -109,22 +112,13 @@ def _distinct(states: Tensor) -> _Distinct | None:
         rows.append(sample[own.new_zeros(int(owner.max()) + 1).scatter_(0, owner, own)])
         if not torch.equal(rows[-1][owner], sample):
             return None
-    tokens = pad_sequence(rows, batch_first=True)
-    return _Distinct(tokens, owners, _bias(owners, torch.ones_like(owners), tokens))
+    return _Distinct(pad_sequence(rows, batch_first=True), owners)
 
 
-def _bias(owners: Tensor, shown: Tensor, tokens: Tensor) -> Tensor:
-    counts = torch.zeros_like(tokens[..., 0], dtype=torch.float32)
-    logs = counts.scatter_add_(1, owners, shown.float()).log().to(linear_dtype(tokens))
+def _bias(distinct: _Distinct, shown: Tensor | None) -> Tensor:
+    """[B, 1, 1, n], the log of each token's copies that are `shown` [B, L]."""
+    tokens, owners = distinct
+    copies = (torch.ones_like(owners) if shown is None else shown).float()
+    counts = copies.new_zeros(tokens.shape[:2]).scatter_add_(1, owners, copies)
+    logs = counts.log().to(linear_dtype(tokens))
     return logs.clamp_(min=torch.finfo(logs.dtype).min)[:, None, None]
-
-
-def _shown(mask: Tensor) -> Tensor:
-    return mask == 0 if mask.is_floating_point() else mask
-
-
-def _hides_keys(mask: Any) -> bool:
-    """Whether a mask only hides some keys from all queries."""
-    if not isinstance(mask, Tensor) or mask.ndim != 4 or not (mask == mask[:, :1, :1]).all():
-        return False
-    return mask.dtype == torch.bool or bool(((mask == 0) | (mask <= HIDDEN)).all())
