@@ -62,17 +62,11 @@ class BlockRunner:
         for outcome in outcomes:
             for part, rows in outcome.group.split(self.packs(x)):
                 kept = outcome.x if rows is None else outcome.x[rows, : part.sizes.shape[1]]
-                own, keys = (named, None) if self._as_called(part, batch) else standing_in(named)
-                run = self._run(part, kept.to(x.dtype), x, batch, _Call(own, power, fixed, x))
-                runs.append(run._replace(keys=keys))
+                runs.append(self._run(part, kept.to(x.dtype), batch, _Call(named, power, fixed, x)))
         if calls := [run.keys for run in runs if run.keys and run.keys.updates]:
             (cache,) = filter(is_cache, named.values())
             fill(cache, calls, partial(_spread_all, batch, runs))
         return runs
-
-    def _as_called(self, group: Group, batch: Batch) -> bool:
-        """Whether the model's own arguments suit this group as they are."""
-        return self.block.convention.roles is None or (group.is_whole and batch.real is None)
 
     def run_in_stock_layout(
         self, batch: Batch, outcomes: list[Outcome], x: Tensor, named: dict[str, Any], power: Tensor
@@ -117,14 +111,21 @@ class BlockRunner:
             return False
         return self._packable and not (self.block.module.training or self.meter.nested)
 
-    def _run(self, group: Group, kept: Tensor, x: Tensor, batch: Batch, call: _Call) -> Run:
-        """Run the block on a group's `kept` tokens, and on the padding of `x` that is read."""
-        if self.block.convention.roles is not None and self._as_called(group, batch):
-            with _prices_of(self.meter.nested, group, self.block.convention.length_first):
-                y, like = with_mask(
-                    self.meter.nested, None, self.block.run_as_called, x, call.named
-                )
+    def _run(self, group: Group, kept: Tensor, batch: Batch, call: _Call) -> Run:
+        """Run the block on a group's `kept` tokens. One that knows positions may have a cache."""
+        block, nested = self.block, self.meter.nested
+        if block.convention.roles is None:
+            return self._run_with_padding(group, kept, batch, call)
+        if group.is_whole and batch.real is None:  # The model's own arguments suit it.
+            with _prices_of(nested, group, block.convention.length_first):
+                y, like = with_mask(nested, None, block.run_as_called, call.x, call.named)
             return Run(group, group, y, None, like)
+        named, keys = standing_in(call.named)
+        run = self._run_with_padding(group, kept, batch, call._replace(named=named))
+        return run._replace(keys=keys)
+
+    def _run_with_padding(self, group: Group, kept: Tensor, batch: Batch, call: _Call) -> Run:
+        """Run the block on the `kept` tokens, and on any padding of its input that is read."""
         if batch.read is None:
             y, like = self._call(group, kept, group.sizes, call)
             return Run(group, group, y, None, like)
@@ -133,7 +134,7 @@ class BlockRunner:
             read, padding = batch.sent.padding
         else:
             read = group.read_padding(batch.read, batch.most_read)
-            padding = read.gather(x)
+            padding = read.gather(call.x)
         places = torch.cat([read.places, group.places], 1)
         sizes = torch.cat([read.sizes, group.sizes], 1)
         ran, width = group._replace(places=places, sizes=sizes, counts=None), read.sizes.shape[1]
