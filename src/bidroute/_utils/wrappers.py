@@ -98,12 +98,6 @@ def parts_of(value: Any) -> list[Any]:
     return list(value) if isinstance(value, tuple | list) else [value]
 
 
-def asks_for(switch: str, named: Mapping[str, Any], config: Any) -> bool:
-    """Whether a call sets a switch of transformers, or leaves it to a `config` that does."""
-    given = named.get(switch)
-    return bool(getattr(config, switch, False) if given is None else given)
-
-
 def _is_outermost(around: object) -> bool:
     return getattr(type(around), "outermost", False)
 

@@ -25,6 +25,7 @@ from bidroute.routes.depth.readout import POOLS, Marks, Readout
 from bidroute.routes.depth.recording import watch
 from bidroute.routes.depth.stack import Call, Stack, has_rows, hidden_state, with_state
 from bidroute.routes.losses import is_distribution, main_tensor
+from bidroute.routes.reader import is_pretrained, path_to_model
 from bidroute.routes.task import WHOLE_MODEL, Task, is_within
 
 BY_POSITION = (
@@ -65,7 +66,7 @@ def places(task: Task) -> list[Place]:
     for name, module in model.named_modules():
         if isinstance(module, nn.ModuleList | nn.Sequential) and is_within(name, task.names):
             runs = _runs(list(module.children()))
-            found += [Place(name, *run, _scope(model, name)) for run in runs]
+            found += [Place(name, *run, path_to_model(model, name)) for run in runs]
     return sorted(found, key=lambda at: -sum(p.numel() for b in at.blocks for p in b.parameters()))
 
 
@@ -102,7 +103,7 @@ def examine(task: Task, place: Place) -> Stack:
         path=place.name.removeprefix(host).lstrip("."),
         start=place.start,
         scope=_level(host) - _level(place.scope),
-        head=type(scope).__name__ if _is_pretrained(scope) else None,
+        head=type(scope).__name__ if is_pretrained(scope) else None,
         mask=task.mask,
         shared=shared,
         nones=_nones(passes),
@@ -127,17 +128,6 @@ def _runs(modules: list[nn.Module]) -> Iterator[tuple[int, list[nn.Module]]]:
         if len(run) > 1 and next(run[0].children(), None) is not None:
             yield start, run
         start += len(run)
-
-
-def _is_pretrained(module: nn.Module) -> bool:
-    return hasattr(type(module), "base_model_prefix")
-
-
-def _scope(model: nn.Module, name: str) -> str:
-    """The outermost transformers model around a module, since only that is saved, or the whole."""
-    parts = name.split(".")
-    above = (".".join(parts[:end]) for end in range(len(parts)))
-    return next((path for path in above if _is_pretrained(model.get_submodule(path))), "")
 
 
 def _level(name: str) -> int:

@@ -13,14 +13,7 @@ from bidroute._torch import children_of, in_checkpoint
 from bidroute._utils.passes import refuse_recording
 from bidroute._utils.probes import device_of, modules_in
 from bidroute._utils.tensors import without_autocast
-from bidroute._utils.threads import PerThread
-from bidroute._utils.wrappers import (
-    asks_for,
-    positional_names,
-    unwrap_forward,
-    wrap_forward,
-    wrappers_of,
-)
+from bidroute._utils.wrappers import unwrap_forward, wrap_forward, wrappers_of
 from bidroute.core.auction import DIAL_POINTS, Auction, Routing
 from bidroute.core.context import Decision, SamplePrices, at_prices
 from bidroute.core.layer import Bill, RoutedLayer, Spending
@@ -29,6 +22,7 @@ from bidroute.routes.depth.exit import KNOTS, Exit
 from bidroute.routes.depth.passage import Forms, Passage, Stock, TracedPassage
 from bidroute.routes.depth.readout import Marks
 from bidroute.routes.depth.stack import Call, Stack, hidden_state, with_state
+from bidroute.routes.reader import ModelCall, Reader
 from bidroute.routes.route import AddedLayer, host_of
 
 NAME = "depth_auction"
@@ -39,10 +33,8 @@ _ASKS_FOR_EVERY_BLOCK = "output_hidden_states", "output_attentions"
 
 @dataclass
 class _Visit:
-    """One call of the model."""
+    """What the blocks share during one call of the model."""
 
-    marks: Marks
-    full: bool  # whether it asks for what only a full run gives
     passage: Passage | None = None
     following: int = 0  # the block that comes next. Any other call of one simply runs.
     bars: Tensor | None = None  # [B, n] or [1, n], the least bid that wins each block
@@ -67,7 +59,7 @@ class DepthAuction(AddedLayer):
         self.exits = nn.ModuleList(Exit(n, stack.dims[-1], stack.outputs) for n in stack.features)
         children_of(self)["auction"] = Auction(self.num_experts)  # which the property reads
         self.blocks: list[nn.Module] = []
-        self._visits: PerThread[_Visit] = PerThread()
+        self._reader: Reader | None = None
         self._forms: Forms = {}
         self._move_record(torch.device("cpu"), 64 * self.num_experts)
         self.bid_alike()  # until it is fitted
@@ -111,15 +103,18 @@ class DepthAuction(AddedLayer):
                 stacklevel=2,
             )
             return
-        wrap_forward(scope, _Door(self, scope), ExitStack())
+        self._reader = self._reader or Reader.enlist(scope)
         for index, block in enumerate(self.blocks):
             wrap_forward(block, _Step(self, index), ExitStack())
 
     def detach(self, model: nn.Module, name: str) -> None:
-        for module in modules_in(model):
-            for wrapper in wrappers_of(module):
-                if isinstance(wrapper, _Door | _Step) and wrapper.layer is self:
-                    unwrap_forward(module, wrapper)
+        if self._reader is not None:
+            self._reader.release(model)
+            self._reader = None
+        for block in self.blocks:
+            for wrapper in wrappers_of(block):
+                if isinstance(wrapper, _Step) and wrapper.layer is self:
+                    unwrap_forward(block, wrapper)
 
     def forward(self, x: Any) -> Any:
         """Return `x`, for an `nn.Sequential` that has this among its children."""
@@ -127,12 +122,14 @@ class DepthAuction(AddedLayer):
 
     def _step(self, index: int, stock: Stock, call: Call) -> Any:
         """One block's call, whose own `forward` is `stock`."""
-        visit = self._visits.values[-1] if self._visits.values else None
-        if visit is None or index != visit.following:
+        if self._reader is None or (outer := self._reader.call) is None:
+            return stock(*call.args, **call.kwargs)
+        visit: _Visit = outer.notes.setdefault(self, _Visit())
+        if index != visit.following:
             return stock(*call.args, **call.kwargs)
         visit.following += 1
         if index == 0:
-            visit.passage = self._start(visit, call)
+            visit.passage = self._start(visit, outer, call)
         passage = visit.passage
         if passage is None:
             output = stock(*call.args, **call.kwargs)
@@ -159,26 +156,27 @@ class DepthAuction(AddedLayer):
         with self._prices_inside(index, passage.rows.tolist(), passage.size):
             return passage.run(stock, call)
 
-    def _start(self, visit: _Visit, call: Call) -> Passage | None:
+    def _start(self, visit: _Visit, outer: ModelCall, call: Call) -> Passage | None:
         """The passage of the first block's input, unless all its blocks simply run."""
         refuse_recording()
         x, tracing = call.x, torch.compiler.is_compiling()
         if self.training or not isinstance(x, Tensor) or x.is_nested or x.shape[0] == 0:
             return None
+        full = any(outer.asks_for(switch) for switch in _ASKS_FOR_EVERY_BLOCK)
         # Backward would run such a block again, when no one knows any more who had left.
         if not tracing and not torch.is_inference_mode_enabled():
-            visit.full |= in_checkpoint(torch.is_grad_enabled())
+            full |= in_checkpoint(torch.is_grad_enabled())
         obstacle, reported = call.obstacle(), self.context.wanted(False)
         price = self.context.price(self.auction.price, x, x.shape[:1])
-        if obstacle and not tracing and not visit.full:
+        if obstacle and not tracing and not full:
             warnings.warn(
                 f"Every sample runs every block, since they get {obstacle}.", stacklevel=2
             )
-        price = 0.0 if visit.full or obstacle else price
+        price = 0.0 if full or obstacle else price
         bars = (price / self._factors).view(-1, self.num_experts)
-        if not reported and (visit.full or obstacle or not (tracing or bars.any())):
+        if not reported and (full or obstacle or not (tracing or bars.any())):
             return None
-        views = self.stack.readout.views(x, visit.marks)
+        views = self.stack.readout.views(x, Marks.of(outer.named, self.stack.mask))
         visit.bars, visit.lengths = bars, (views[:, 1] > 0).sum(1) if reported else None
         if not tracing:
             return Passage(self.stack, len(x), views)
@@ -254,20 +252,6 @@ class DepthAuction(AddedLayer):
         return f"{self.num_experts} blocks, read at the {self.stack.readout.pool} position"
 
 
-class _Door:
-    """Around the model. It leaves a `_Visit` for the blocks, since its own code lies between."""
-
-    def __init__(self, layer: DepthAuction, scope: nn.Module) -> None:
-        self.layer, self._names = layer, positional_names(scope)
-        self._config = getattr(scope, "config", None)
-
-    def __call__(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
-        named, layer = dict(zip(self._names, args, strict=False)) | kwargs, self.layer
-        full = any(asks_for(name, named, self._config) for name in _ASKS_FOR_EVERY_BLOCK)
-        visit = _Visit(Marks.of(named, layer.stack.mask), full)
-        return layer._visits.during(visit, _call, stock, args, kwargs)
-
-
 class _Step:
     """Around one block, and outside any other route's layer, which gets the samples left."""
 
@@ -278,7 +262,3 @@ class _Step:
 
     def __call__(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         return self.layer._step(self.index, stock, Call(args, kwargs))
-
-
-def _call(stock: Stock, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return stock(*args, **kwargs)

@@ -15,6 +15,7 @@ from bidroute.checkpoint.records import absolute
 from bidroute.core.context import Decision
 from bidroute.core.layer import Bill, Spending
 from bidroute.routers import Auction, Routing
+from bidroute.routes.reader import Reader, path_to_model
 from bidroute.routes.route import AddedLayer, host_of
 from bidroute.routes.tokens.bidder import TokenBidder
 from bidroute.routes.tokens.blocks import NAME, Block, Convention
@@ -25,7 +26,7 @@ from bidroute.routes.tokens.decoder import shorten, unshorten
 from bidroute.routes.tokens.groups import Batch, Group, Sent, surely
 from bidroute.routes.tokens.joins import Rules, Spacing
 from bidroute.routes.tokens.novelty import Novelty
-from bidroute.routes.tokens.prompts import Reader, before_the_last, model_around
+from bidroute.routes.tokens.prompts import before_the_last, reads_last_token
 from bidroute.routes.tokens.rounds import ROUND_TOKENS, Outcome, hold, hold_fixed
 from bidroute.routes.tokens.stack import StackLink, TokenStack, warn_of_full_run
 
@@ -125,7 +126,8 @@ class TokenAuction(AddedLayer):
         self.block.stock = self.block.module.forward
         super().attach(model, name)
         # Another head may read every token, and so gets them all.
-        if type(around := model_around(model, name)).__name__ == self.block.convention.reader:
+        around = model.get_submodule(path_to_model(model, name))
+        if type(around).__name__ == self.block.convention.reader:
             self._reader = self._reader or Reader.enlist(around)
         if decoder := self._decoder(model, name):
             shorten(decoder)
@@ -141,7 +143,7 @@ class TokenAuction(AddedLayer):
     def detach(self, model: nn.Module, name: str) -> None:
         super().detach(model, name)
         if self._reader is not None:
-            self._reader.release(model_around(model, name))
+            self._reader.release(model)
             self._reader = None
         if decoder := self._decoder(model, name):
             unshorten(decoder)
@@ -228,7 +230,7 @@ class TokenAuction(AddedLayer):
         """In a causal stack, only a prompt may be shortened: the call must read its end alone."""
         if not self.block.convention.causal:
             return True
-        if self.training or self._reader is None or not self._reader.reads_last_token:
+        if self.training or not reads_last_token(self._reader):
             return False
         caches = [value for value in named.values() if is_cache(value)]
         return not any(each.is_compileable or each.get_seq_length(self.index) for each in caches)

@@ -12,11 +12,12 @@ from bidroute._utils.tensors import linear_dtype, mismatch
 from bidroute._utils.wrappers import wrap_forward
 from bidroute.checkpoint.records import relative
 from bidroute.routes.losses import main_tensor
+from bidroute.routes.reader import Reader, path_to_model
 from bidroute.routes.task import WHOLE_MODEL, Task
 from bidroute.routes.tokens.blocks import Block, Convention
 from bidroute.routes.tokens.decoder import may_be_a_decoder, shorten, unshorten
 from bidroute.routes.tokens.discovery import Stack
-from bidroute.routes.tokens.prompts import Reader, before_the_last, model_around
+from bidroute.routes.tokens.prompts import before_the_last, reads_last_token
 
 _READ = (
     "its blocks are causal, and more than their last token is read. For prompts, pass "
@@ -26,11 +27,11 @@ _READ = (
 
 def with_reader(task: Task, stack: Stack, batch: Any) -> Convention | str:
     """The stack's convention, with the model that reads only its last token. Or else why not."""
-    model, block = model_around(task.model, stack.name), Block(stack.blocks[-1], stack.convention)
+    model, block = _model_and_last_block(task, stack)
     spoiled: list[bool] = []  # for each call of the model, whether its output shows it
 
     def spoil(_: nn.Module, args: Any, kwargs: dict[str, Any], out: Any) -> Any:
-        if not reader.reads_last_token:
+        if not reads_last_token(reader):
             return out
         y, mask = block.unwrap(out), block.parse(args, kwargs)[1].get(block.convention.mask)
         real = (block.padding(mask, y) or [torch.ones_like(y[..., 0], dtype=torch.bool)])[0]
@@ -56,7 +57,7 @@ def with_reader(task: Task, stack: Stack, batch: Any) -> Convention | str:
 
 def decoder_of(task: Task, stack: Stack, batch: Any) -> str:
     """The blocks that give the same with only one of each of the stack's tokens, or else ""."""
-    model, block = model_around(task.model, stack.name), Block(stack.blocks[-1], stack.convention)
+    model, block = _model_and_last_block(task, stack)
     if not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         return ""
     inside = set(model.modules())
@@ -81,3 +82,8 @@ def decoder_of(task: Task, stack: Stack, batch: Any) -> str:
                 if mismatch(main_tensor(task.run(batch)), expected, dtype) <= WHOLE_MODEL:
                     return relative(name, stack.name)
     return ""
+
+
+def _model_and_last_block(task: Task, stack: Stack) -> tuple[nn.Module, Block]:
+    model = task.model.get_submodule(path_to_model(task.model, stack.name))
+    return model, Block(stack.blocks[-1], stack.convention)
