@@ -6,10 +6,12 @@ theme:
   features: [content.code.copy, navigation.sections]
 
 nav:
-  - index.md
-  - Guide: [speeding.md, command.md, runtimes.md, bidding.md, training.md, dial.md, conversion.md, tokens.md, depth.md, upcycling.md, published.md, int8.md, serving.md, saving.md, padding.md, distributed.md, gpu.md, supermasks.md]
-  - Evidence: [results.md, performance.md, comparison.md]
-  - Reference: [api.md, architecture.md]
+  - Overview: index.md
+  - Tutorials: [tutorial-speed-up.md, tutorial-bidnet.md]
+  - bidding.md
+  - How to: [speeding.md, conversion.md, training.md, serving.md, published.md, hardware.md, supermasks.md]
+  - results.md
+  - Reference: [api.md, command.md, architecture.md]
 
 markdown_extensions: [pymdownx.superfences, toc: {permalink: true}]
 

@@ -68,7 +68,7 @@ def mixture_of_format_1(
         raise ValueError(
             "This checkpoint is in format 1, and its prices were left out because they have other "
             "names now. Load it whole. A folder of torch.distributed.checkpoint needs "
-            "dcp_to_torch_save first, as docs/saving.md shows."
+            "dcp_to_torch_save first, as docs/serving.md shows."
         )
     state.pop(f"{prefix}router.costs", None)
     price = state[f"{prefix}router.price"]
