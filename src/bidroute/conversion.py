@@ -48,6 +48,10 @@ def convert(
     `target_compute`. Of 10 or more batches it holds a few out, and says what it loses and gains on
     those. After an error or Ctrl-C the model is as it was.
 
+    With the route `"experts"`, an MLP that changes the width is taken for a head and left alone,
+    unless the model has no other or `layers` names it. An MLP saves no time while its dropout is
+    on, or while it has a hook, an unmerged adapter, or quantised or offloaded weights.
+
     Args:
         model: Any module with MLPs made of linear layers, or with stacks of attention blocks.
         batches: A few thousand samples, in tensors, tuples of positional arguments or dicts of

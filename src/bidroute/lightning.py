@@ -22,6 +22,9 @@ class ComputeBudget(Callback):
 
     It adds the penalty to each training loss, steps the controller, logs its `metrics`, and is
     saved in checkpoints. `options` go to `LagrangianComputeController`.
+
+    Under manual optimisation, each `manual_backward` adds the whole penalty of the passes since the
+    last one, and leaves your loss tensor as it is.
     """
 
     def __init__(self, target_compute: float | None = None, **options: Any) -> None:

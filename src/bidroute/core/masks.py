@@ -36,6 +36,11 @@ def bind_mask(
 
     It wraps `forward`, since libraries that call it directly bypass hooks. `unbind_mask` undoes it.
 
+    The binding is saved with the layers, and holds under checkpointing, compiling and export. It
+    also finds the padding of new tokens after one of transformers' caches. After a cache of your
+    own, pass `mask=` to the layer instead. The wrapper refers to its module, so a deleted model's
+    memory is freed only at the next garbage collection.
+
     Args:
         model: A module with routed layers in it, whose real tokens never read its padding.
         argument: The name of the mask in the signature of `model.forward`.

@@ -24,6 +24,15 @@ def replay(
     The winners' weights come from today's router, with gradients. Each call of a layer repeats the
     next recorded one, or all the calls of one `generate`. Backward may come after the block.
 
+    - A recorded `generate` must use a cache and one beam. It never runs its last token, so that
+      token gets today's winners. If it wrote only one new token, leave that token out.
+    - Keep the recorded batch's length and padding. Another shape raises, and so does a real item
+      where the record has padding. Other tokens of the same shape go unnoticed.
+    - Checkpointing and `torch.compile` work. The first replay compiles once more.
+    - Tokens that bid cannot be replayed, nor can `generate` in a model that flattens its tokens
+      before the layer, as OPT does. The routers of PhiMoE, LongCat and Zaya raise if they would
+      choose other experts than the recorded ones.
+
     Args:
         model: The model that was tracked, or one with the same routed layers.
         usage: What `track` yielded.

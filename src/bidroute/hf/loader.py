@@ -55,6 +55,10 @@ def restore[T](loaded: T, name_or_path: str | Path, **options: Any) -> T:
 
     It works in place and returns `loaded`. After an error the model is as it was.
 
+    It finds each layer's place by comparing saved weights with the model's, so it survives renamed
+    modules, and raises if the weights have changed. The dial was found for the whole model, so
+    `calibrate` a tower if its budget must be exact.
+
     Args:
         loaded: A transformers model, or what holds one: a `SentenceTransformer`, a pipeline or any
             module. It may have another head than the saved model, or be one of its towers. If

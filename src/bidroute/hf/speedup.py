@@ -48,6 +48,11 @@ def speed_up[X](
     It runs `x` on the samples, records the calls that reach the model, and judges what your own
     call returns. Generation is timed whole, and judged on each token that the stock model wrote.
 
+    The vectors of `encode` are judged after `truncate_dim` and a binary `precision`, but before any
+    rounding to int8. A `CrossEncoder` is judged on its scores, and on its ranking of pairs with the
+    same first text. A fill-mask pipeline is judged on its choice at each mask, and most others on
+    every output of their model. A draft model is timed, but has no part in the loss.
+
     Args:
         x: A `SentenceTransformer`, a `CrossEncoder`, a pipeline or a transformers model.
         samples: Texts, pairs of texts, images or audio, as `x` takes them. For a `processor`,

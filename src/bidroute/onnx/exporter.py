@@ -51,6 +51,15 @@ def export(
     beside PyTorch, on `batch` and on other sizes, and one that differs is refused. After an error,
     whatever was at `path` is still there.
 
+    - Each output must agree with PyTorch's within 0.3%, or 20% in int8, apart from padding. A size
+      at which it doesn't, or on which Python code branches, is fixed in the file with a warning.
+      Images keep their height and width.
+    - The batch's other values become constants, and caches are left out of the outputs.
+    - A budget out of the model's reach gives the nearest one that it can.
+    - In int8 each token has its own scale, so a sample doesn't depend on its batch. Convolutions
+      and embeddings stay in float32.
+    - A hook that copies the output of a block whose tokens bid cannot be exported.
+
     Args:
         model: Any module, with routed layers or without.
         batch: A tensor, a tuple of positional arguments or a dict of keyword arguments. Its tensors

@@ -1,4 +1,8 @@
-"""Compares a written file with the model in PyTorch."""
+"""Compares a written file with the model in PyTorch.
+
+Rounding can tip a close auction. So a larger error passes if a slight shake of the model's biases
+and norms has a like effect.
+"""
 
 import math
 import warnings

@@ -2,6 +2,12 @@
 
 It knows nothing of what experts compute. A row is one item on its way to one rank. Rank r holds
 the r-th of equal runs of experts.
+
+Take E experts on n ranks, with D features in and O out. A feature has b bytes, and a winner's
+weight has w. One row's trip there and back takes (D + O) b + (w + 1) E / n bytes forward, and (D +
+O) b + w E / n backward. Each forward pass also sends 40 bytes from each rank to each other. With k
+winners drawn evenly, an item makes (n − 1) (1 − C(E − E/n, k) / C(E, k)) trips on average, where C
+is the binomial coefficient. So a lower budget saves bytes too.
 """
 
 import zlib

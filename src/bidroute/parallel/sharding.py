@@ -30,6 +30,18 @@ def shard_experts[Model: nn.Module](model: Model, mesh: DeviceMesh) -> Model:
     All ranks must call this, before they wrap the model and build its optimizer. The experts get
     the weights of the mesh's first rank. If it raises, the model is as it was.
 
+    - It raises if a layer's experts don't divide evenly over the ranks, are quantised or sharded
+      already, or lie inside another routed layer. It doesn't take the blocks of `hf.swap_experts`.
+      A converted model gets `stack_experts` first, so call that too where you load its checkpoint
+      without sharding.
+    - Every rank must run every pass and its backward, with the same autocast and `no_grad`. Copies
+      of the experts average their gradients in every backward pass, also under DDP's `no_sync`.
+    - Under DDP, `save_pretrained` on all ranks gathers the experts. Under FSDP2, load the full
+      `state_dict` into a model that isn't sharded, and save that.
+    - `torch.compile` breaks its graph at each layer's experts. Second derivatives, `torch.func` and
+      `GradScaler` don't work, so use bfloat16 rather than float16.
+    - Experts stay on their ranks, however uneven the loads.
+
     Args:
         model: A module whose `MixtureOfExperts` layers all have `FeedForwardExperts`. It may be
             on the meta device.

@@ -1,4 +1,8 @@
-"""Finds the price of every budget, once."""
+"""Finds the price of every budget, once.
+
+A layer's bids depend on what ran before it, so one run cannot tell what other prices would spend.
+The batches are run at several prices, and the demand curves of those runs are joined.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -48,6 +52,10 @@ def calibrate(
     """Store the price of every budget in the model's `state_dict`, for `set_compute` and `budget`.
 
     The batches are run 10 times, in eval mode. Other callers keep today's price throughout.
+
+    Use data like what you will serve, which the model has not overfitted. It may be sorted. Of a
+    stream with no length, the first 4,096 batches are read. A sharded model needs the same number
+    of batches on every rank.
 
     Args:
         model: A module with bidding layers in it.

@@ -1,4 +1,10 @@
-"""Holds a model to a compute budget while it trains. `ledger` tells how a step goes."""
+"""Holds a model to a compute budget while it trains. `ledger` tells how a step goes.
+
+Each step finds the price that would have met the budget on that step's bids, and moves log λ toward
+it. The first update goes all the way, and a small integral term removes the error that drifting
+bids would leave. The task's loss plays no part, so its scale doesn't matter. The usual rule, `λ +=
+lr × (compute − target)`, lags early in training and makes runs erratic.
+"""
 
 import math
 import weakref
@@ -31,6 +37,10 @@ class LagrangianComputeController:
     Add `penalty()` to the loss of each pass, and call `step()` after each optimizer step. Only
     passes in train mode and with gradients count. The price lives in the layers, so a saved model
     needs no controller. A new controller takes over from any earlier one on the same layers.
+
+    An expert with under a fifth of an even load gets a growing boost on its bids, until it has
+    items again. A router with a `balance_bias` gets no boost. Value bids, token bids and the
+    routers of published models get no z-loss. A copy of the model has the price, but no controller.
 
     Args:
         model: A module with routed layers in it.

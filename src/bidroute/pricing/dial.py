@@ -82,6 +82,15 @@ def budget(model: nn.Module, compute: float | Tensor) -> AbstractContextManager[
     Each answer is the one that `set_compute` would give. Blocks nest, and nothing recompiles. In
     a `forward` that is exported, a scalar tensor makes the budget an input of the graph.
 
+    - Samples lie along the first dimension of a layer's items, unless a bound mask or one of
+      torch's transformer layers says otherwise. A sample may fill several rows, as beams do. A
+      routed layer inside another's expert takes only one budget for all samples.
+    - New asyncio tasks and `asyncio.to_thread` inherit the budget. A new thread does not.
+    - It checks the weights only now and then, so it notices a change a moment after `set_compute`
+      would.
+    - A checkpointed pass with gradients raises, since its second run would lie outside the block. A
+      controller doesn't count the passes inside a block.
+
     Args:
         model: A calibrated model.
         compute: A budget from 0 to 1, or a tensor [batch] with one for each sample.

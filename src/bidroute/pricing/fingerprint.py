@@ -3,6 +3,10 @@
 A hash would not do, since a cast to 16 bits must pass. So each parameter adds a few random
 projections of a sample of its entries, and the sums may move by as much as rounding explains.
 Quantising to 8 bits is rounding too, so quantised weights are read as the values they stand for.
+
+The allowance for rounding hides small changes: under about 1% in 16 bits, and more in 8. With one
+scale for a whole matrix, it can hide a replaced layer. Sharded and offloaded weights aren't read,
+so there only a controller's step outdates the dial.
 """
 
 import functools

@@ -24,6 +24,10 @@ def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
 
     It works in place, needs no data, and returns `model`. After an error the model is as it was.
 
+    A layer with modules of your own in it cannot be rebuilt, so put it into `model` first. The
+    `state_dict` may have been cast to 16 bits, or averaged with others from the same conversion.
+    After averaging, call `calibrate`.
+
     Examples:
         >>> import torch
         >>> from bidroute import convert

@@ -1,4 +1,10 @@
-"""Teaches value bids what frozen experts are worth."""
+"""Teaches value bids what frozen experts are worth.
+
+Each step computes the losers too, behind a 0/1 mask that is drawn from noisy bids. The mask's
+gradient says what each expert is worth for each item, and `trial` turns that into a loss for the
+bidders. One price serves all layers, so compute moves to those that need it. The budget falls from
+0.9 to the target over the first third of the steps.
+"""
 
 import copy
 import math
@@ -48,6 +54,9 @@ def fit_bids(
 
     A value bid estimates how much the loss would suffer without its expert. Only the bidders
     train, from scratch. After an error or Ctrl-C the model is as it was.
+
+    A step takes about three forward passes with every expert on. In later training the bidders stay
+    frozen, and a controller steers only their price.
 
     Args:
         model: A module with `BiddingRouter(bids="value")` layers in it.

@@ -117,6 +117,10 @@ def upcycle(
     and a controller with the same `target_compute` afterwards. After an error the model is as it
     was.
 
+    An item needs more than one winner on average, or its constant weight would teach the router
+    nothing. The MLP's linear layers are gone afterwards, so hook the whole MLP. While an MLP's
+    dropout on its hidden units is on, as in T5, all experts run, so set that to 0 first.
+
     Args:
         model: Any module with MLPs made of linear layers.
         batches: A few batches, as for `convert`. They find the MLPs and centre the routers.
