@@ -90,7 +90,7 @@ def test_the_speed_up_tutorial_ends_in_a_server_that_answers(monkeypatch):
             done = CliRunner().invoke(app, shlex.split(code)[1:] + lenient, catch_exceptions=False)
             assert done.exit_code == 0, done.stderr
 
-    assert names["rough"].shape == names["vectors"].shape
+    assert names["rough"].shape == names["usual"].shape
     body = b'["one", "two"]'
     request = {"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))}
     (answer,) = names["app"](request, lambda *_: None)
