@@ -23,6 +23,16 @@ def watched(before: Iterable[nn.Module], after: Iterable[nn.Module]) -> bool:
     return False
 
 
+def unhooked(*modules: Any) -> bool:
+    """Whether calling these modules would run their classes' `forward`, and nothing else."""
+    if hooks_of(None, before=True) or hooks_of(None, before=False):
+        return False
+    for each in modules:
+        if hooks_of(each, before=True) or hooks_of(each, before=False) or "forward" in vars(each):
+            return False
+    return True
+
+
 def watched_in_backward(modules: Iterable[nn.Module]) -> bool:
     """Whether a user's hook gets the gradients of any of these modules."""
     return any(_is_users(hook) for module in modules for hook in backward_hooks_of(module))

@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.compiler import is_exporting
 from torch.types import Device
 
+from bidroute._torch import buffers_of
 from bidroute._utils import checks
 from bidroute._utils.tensors import FullPrecisionBuffers, constant
 from bidroute._utils.threads import PerThread
 from bidroute.core.selection import boosted, highest, overruled
+from bidroute.kernels.routing import Rules
 
 DIAL_POINTS = 256
 FINGERPRINT_SIZE = 16
@@ -137,6 +139,14 @@ class Auction(FullPrecisionBuffers):
         if self.max_experts < self.num_experts:
             won &= highest(limits, self.max_experts)
         return overruled(self._fill(won, limits, costs), recorded)
+
+    def rules(self, terms: Terms) -> Rules:
+        """For a kernel that holds this auction, on terms with nothing recorded."""
+        own: Any = buffers_of(self)
+        counts = self.min_experts, self.max_experts
+        return Rules(
+            terms.price, self.bid_scale, *counts, own["boost"], own["tiebreak"], terms.costs
+        )
 
     def limits(self, bids: Tensor, costs: Tensor | None) -> Tensor:
         """The highest price at which each bid is worth its cost."""

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from bidroute.kernels.routing import MIN_BID
+
 # An expert starves below this share of an even load.
 _STARVING = 0.2
 _BOOST_RATE = 0.02
 # The largest boost lifts the smallest bid above every other.
 _MAX_BOOST = 60.0
-_MIN_BID = 1e-25
 
 
 def boosted(bids: Tensor, factors: Tensor) -> Tensor:
@@ -18,7 +19,7 @@ def boosted(bids: Tensor, factors: Tensor) -> Tensor:
             f"A router's price and balance state must stay float32, and are {factors.dtype}. "
             "Under FSDP1, leave buffer_dtype out of MixedPrecision. FSDP2 casts no buffers."
         )
-    return bids.detach().clamp(min=_MIN_BID).mul_(factors)
+    return bids.detach().clamp(min=MIN_BID).mul_(factors)
 
 
 def revive(boost: Tensor, shares: Tensor) -> None:

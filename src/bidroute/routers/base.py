@@ -13,7 +13,8 @@ from bidroute._utils.options import Rebuildable
 from bidroute._utils.rejections import InputError
 from bidroute._utils.tensors import FullPrecisionBuffers, without_autocast
 from bidroute._utils.threads import PerThread
-from bidroute.core.auction import Auction
+from bidroute.core.auction import Auction, Routing
+from bidroute.kernels.routing import Bidder, Rules, Weighting, suits
 
 
 class Router(FullPrecisionBuffers, Rebuildable):
@@ -93,6 +94,21 @@ class Router(FullPrecisionBuffers, Rebuildable):
     def options(self) -> dict[str, Any]:
         """The arguments that build this router again."""
         return {"dim": self.dim, "num_experts": self.num_experts}
+
+
+def may_fuse(router: Router) -> bool:
+    """Whether this is a pass that only serves, in eager mode."""
+    return not (router.training or torch.is_grad_enabled() or torch.compiler.is_compiling())
+
+
+def fused(x: Tensor, bidder: Bidder, rules: Rules, weighting: Weighting) -> Routing | None:
+    """The routing of a few items from one kernel, or None if it is left to torch."""
+    if not suits(x, bidder[1:], rules):
+        return None
+    from bidroute.kernels.cpu.routing import routed
+
+    found = routed(x, bidder, rules, weighting)
+    return None if found is None else Routing(*found)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from bidroute._utils import checks
-from bidroute.core.auction import Routing
+from bidroute._utils.hooks import unhooked
+from bidroute.core.auction import Auction, Routing
 from bidroute.core.selection import sum_to_one
-from bidroute.routers.base import PricedRouter, linear
-
-_MAX_LOG_BID = 50.0
+from bidroute.kernels.routing import MAX_LOG_BID, Bidder, Weighting
+from bidroute.routers.base import PricedRouter, fused, linear, may_fuse
 
 
 class BiddingRouter(PricedRouter):
@@ -96,13 +96,15 @@ class BiddingRouter(PricedRouter):
     def log_values(self, x: Tensor) -> Tensor:
         """The log of the value bids for features `x`."""
         hidden = F.gelu(linear(self.features(x), self.hidden_weight, self.hidden_bias))
-        return linear(hidden, self.weight, self.bias).clamp(max=_MAX_LOG_BID)
+        return linear(hidden, self.weight, self.bias).clamp(max=MAX_LOG_BID)
 
     def offers(self, bids: Tensor) -> Tensor:
         """Softmax bids as they count in the auction, for a subclass that favours some."""
         return bids
 
     def forward(self, x: Tensor) -> Routing:
+        if type(self) is BiddingRouter and may_fuse(self) and (routing := self._few(x)):
+            return routing
         if self.bids == "value":
             bids = self.log_values(x.detach()).exp()
             won = self.auction(bids)
@@ -118,6 +120,19 @@ class BiddingRouter(PricedRouter):
         # The mean bid is part of that length, or a lone winner would teach the router nothing.
         squares = (weights * weights).sum(-1, True) + self.num_experts**-2
         return Routing(offers, won, weights * (self.scale * squares.rsqrt()))
+
+    def _few(self, x: Tensor) -> Routing | None:
+        auction = self.auction
+        terms = auction.terms
+        if terms.recorded is not None or type(auction) is not Auction or not unhooked(auction):
+            return None
+        if self.bids == "value":
+            bidder = Bidder("value", self.hidden_weight, self.hidden_bias, self.weight, self.bias)
+            weighting = Weighting(0, self.scale)
+        else:
+            bidder = Bidder("softmax", None, None, self.weight, None)
+            weighting = Weighting(self.norm, self.scale, self.num_experts**-2)
+        return fused(x, bidder, auction.rules(terms), weighting)
 
     @property
     def options(self) -> dict[str, Any]:

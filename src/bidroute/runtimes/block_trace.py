@@ -13,25 +13,15 @@ from bidroute._utils.rejections import call_theirs
 from bidroute.kernels.activations import activation_between
 from bidroute.kernels.block import LARGEST_HEAD, Affine, BlockWeights
 
-_ATTENTION = "scaled_dot_product_attention"
-# These move numbers, or treat each by itself and smoothly, so a few tokens show what they do.
-_PLAIN = {
+ATTENTION = "scaled_dot_product_attention"
+LAYOUTS = {
     *("__get__", "size", "dim", "view", "reshape", "transpose", "permute", "contiguous", "flatten"),
-    *(
-        "unflatten",
-        "unbind",
-        "chunk",
-        "split",
-        "dropout",
-        "add",
-        "add_",
-        "mul",
-        "mul_",
-        "pow",
-        "to",
-    ),
-    *("gelu", "relu", "silu", "sigmoid", "tanh", "linear", "layer_norm"),
-    _ATTENTION,
+    *("unflatten", "unbind", "chunk", "split", "to"),
+}
+# These move numbers, or treat each by itself and smoothly, so a few tokens show what they do.
+_PLAIN = LAYOUTS | {
+    *("dropout", "add", "add_", "mul", "mul_", "pow"),
+    *("gelu", "relu", "silu", "sigmoid", "tanh", "linear", "layer_norm", ATTENTION),
 }
 
 
@@ -69,11 +59,11 @@ class BlockTrace(TorchFunctionMode):
         given = tree_leaves((args, kwargs))
         if self._dry and name == "linear" and len(args) > 1:
             out = args[0].new_zeros(*args[0].shape[:-1], len(args[1]))
-        elif self._dry and name == _ATTENTION and args:
+        elif self._dry and name == ATTENTION and args:
             out = torch.zeros_like(args[0])
         else:
             out = call_theirs(func, *args, **kwargs)
-        forbidden = self._unread if name in ("__get__", _ATTENTION) else [*self._unread, self._mask]
+        forbidden = self._unread if name in ("__get__", ATTENTION) else [*self._unread, self._mask]
         touched = any(t is each for t in given if t is not None for each in forbidden)
         self.plain &= name in _PLAIN and not touched
         if name != "__get__":

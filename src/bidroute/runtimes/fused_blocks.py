@@ -8,6 +8,7 @@ change the operators.
 
 import contextvars
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -27,7 +28,7 @@ from bidroute.kernels.block import reference
 from bidroute.runtimes.block_trace import BlockTrace
 from bidroute.runtimes.watch import Attributes
 
-_SAMPLES, _TOKENS, _MOST_TRACES = 2, 7, 16
+_SAMPLES, _TOKENS, MOST_TRACES = 2, 7, 16
 
 
 def may_be_a_block(module: nn.Module) -> bool:
@@ -80,7 +81,7 @@ class FusedBlock:
         x = named.pop(self._names[0], None)
         if type(x) is not Tensor or x.is_nested or x.ndim != 3 or not x.is_cpu or not x.numel():
             return None
-        if self._looked_into() or not unobserved() or (form := self._form(x, named)) is None:
+        if looked_into(self._hooks) or not unobserved() or (form := self._form(x, named)) is None:
             return None
         mask = named.get(_mask_name(named))
         if (layout := layout_of(mask, *x.shape[:2])) is None:
@@ -93,20 +94,12 @@ class FusedBlock:
             mask.used = True
         return y if form.rest is None else (y, *form.rest)
 
-    def _looked_into(self) -> bool:
-        """Whether a hook inside it must run. transformers' own only wait for attention maps."""
-        return any(self._hooks) and any(
-            not (getattr(hook, "__module__", None) or "").startswith("transformers.")
-            for table in self._hooks
-            for hook in table.values()
-        )
-
     def _form(self, x: Tensor, named: dict[str, Any]) -> _Form | None:
         if not self._attributes.holds:
             self._attributes, self._forms = Attributes([self._module, *self._parts]), {}
         if (key := _key(x, named)) is None:
             return None
-        if key not in self._forms and self._traces < _MOST_TRACES:
+        if key not in self._forms and self._traces < MOST_TRACES:
             self._traces += 1
             self._forms[key] = self._recognised(x, named)
         return self._forms.get(key)
@@ -165,6 +158,15 @@ class FusedBlock:
             out = contextvars.Context().run(run)
         usable = not rejection and trace.plain and self._attributes.holds
         return (trace, x, bias, out) if usable else None
+
+
+def looked_into(hooks: list[Mapping[int, Any]]) -> bool:
+    """Whether one of a block's `hooks` must run. transformers' own only wait for attention maps."""
+    return any(hooks) and any(
+        not (getattr(hook, "__module__", None) or "").startswith("transformers.")
+        for table in hooks
+        for hook in table.values()
+    )
 
 
 def _key(x: Tensor, named: dict[str, Any]) -> Any:

@@ -4,13 +4,15 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bidroute._torch import parameters_of
+from bidroute._utils.passes import unobserved
 from bidroute._utils.wrappers import is_patched
 
 type Stock = Callable[..., Any]  # a module's own `forward`
 
+FLOATS = torch.float32, torch.bfloat16, torch.float16
 # Narrower linear layers are heads and routers, which are quick and must be exact.
 _NARROWEST = 32
 
@@ -78,7 +80,7 @@ def has_own_weight(module: nn.Module, kind: type[nn.Module]) -> bool:
     return plain and type(module).forward is kind.forward and not is_patched(module)
 
 
-def linear_weight(module: nn.Module) -> torch.Tensor | None:
+def linear_weight(module: nn.Module) -> Tensor | None:
     """[outputs, inputs], if `module` is a plain linear layer that is wide enough to narrow."""
     # transformers' Conv1D, as in GPT-2, is a linear layer whose weight is turned.
     turned = type(module).__module__ == "transformers.pytorch_utils" and hasattr(module, "nf")
@@ -86,3 +88,10 @@ def linear_weight(module: nn.Module) -> torch.Tensor | None:
         return None
     weight = module.get_parameter("weight")
     return None if min(weight.shape) < _NARROWEST else weight.T if turned else weight
+
+
+def plain_rows(x: Any, width: int) -> bool:
+    """Whether `x` is dense memory that a kernel may read, with rows of this `width`."""
+    if not isinstance(x, Tensor) or not unobserved(x) or x.is_nested or x.layout != torch.strided:
+        return False
+    return x.is_cpu and x.dtype in FLOATS and x.shape[-1:] == (width,)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from bidroute._torch import await_writes, buffers_of, children_of, is_unwritten, parameters_of
 from bidroute.checkpoint.recorded import Recorded
 from bidroute.core.auction import Auction
+from bidroute.experts.int8 import Int8Stacks
 
 _END = object()
 _FREE = "training", "forward", "save_pretrained"  # `Watch` has the first two, and the last is ours.
@@ -57,10 +58,11 @@ class Watch:
         self._parts = list(model.modules())
         tables: list[Any] = [*map(children_of, self._parts), *map(parameters_of, self._parts)]
         others: list[Tensor] = []
-        for module in self._parts if buffers else ():
-            if isinstance(module, Auction):  # Its price is an input, and its dial has no part.
+        for module in self._parts:
+            if buffers and isinstance(module, Auction):
+                # Its price is an input, and its dial has no part.
                 others += module.boost, module.tiebreak
-            else:
+            elif buffers or isinstance(module, Int8Stacks):
                 tables.append(buffers_of(module))
                 others += module.buffers(recurse=False)
         self._tables = [table.values() for table in tables]

@@ -28,10 +28,13 @@ def error(ours, exact):
 
 def as_rounded(x, weight):
     """The values that the kernel multiplies, in float64, by the rules of `codes`."""
-    from bidroute.kernels.cpu import codes, int8
+    from bidroute.kernels.cpu import codes
 
     x, weight = (F.pad(t, (0, -t.shape[1] % codes.BLOCK)) for t in (x, weight))
-    whole, steps = int8.rounded(weight)
+    pairs = weight.view(len(weight), -1, codes.BLOCK // 4, 2, 2)
+    peaks = weight.abs().amax(1).maximum(pairs.sum(4).abs().amax((1, 2, 3))) / codes.LARGEST
+    steps = peaks.maximum(pairs.square().sum((2, 4)).amax((1, 2)).sqrt() / codes.WEIGHT_NORM)
+    whole = (weight / steps[:, None]).round()
     halves = x.view(len(x), -1, codes.BLOCK // 4, 2, 2)
     norms = halves.square().sum((2, 4)).amax(2).sqrt() / codes.ROW_NORM
     own = norms.maximum(halves.abs().amax((2, 3, 4)) / codes.LARGEST).clamp(min=1e-18)
@@ -90,7 +93,7 @@ def test_a_value_that_is_no_number_shows_in_its_own_row_alone(odd):
     threads=st.sampled_from([1, 3]),
 )
 def test_experts_match_the_reference(shape, activation, threads):
-    from bidroute.kernels.cpu.int8 import PackedExperts
+    from bidroute.kernels.cpu.int8_experts import PackedExperts
 
     torch.manual_seed(0)
     torch.set_num_threads(threads)

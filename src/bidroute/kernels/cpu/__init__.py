@@ -14,6 +14,11 @@ matrix products, while their operands are in cache. From the bottom up:
     slots        where the winners lie, and which thread gets which
     steps        what each thread does with it
     passes       forward and backward, as sequences of steps
+    crews        threads and memory for a step with phases
+    few          forward for a few items, as one step
+    routing      a router and its auction for a few items; `gates` for a published model's
+
+The files named `int8`, with `codes` and `attention`, are the kernels of the runtime "torch-int8".
 
 Importing Numba is slow, so it waits for the first job.
 """
@@ -29,15 +34,15 @@ from bidroute.kernels.cpu import threads  # noqa: F401  (It must see this proces
 from bidroute.kernels.job import Gradients, Job, Needs
 
 READS_INT8 = READS_GATE = True
-_DTYPES = torch.float32, torch.bfloat16
-_STORED = *_DTYPES, torch.int8
+DTYPES = torch.float32, torch.bfloat16
+_STORED = *DTYPES, torch.int8
 # A matrix unit's tile is 32 rows high.
 _MATRIX_UNIT_ROWS = 32
 
 
 def refusal(job: Job) -> str | None:
     x = job.x
-    if not x.is_cpu or x.dtype not in _DTYPES:
+    if not x.is_cpu or x.dtype not in DTYPES:
         return f"it needs float32 or bfloat16 on the CPU, got {x.dtype} on {x.device}"
     for parameter in job.parameters:
         if parameter is not None and parameter.dtype not in _STORED:
@@ -56,8 +61,10 @@ def defers(job: Job) -> bool:
 
 
 def forward(job: Job, keep: bool) -> tuple[Tensor, list[Tensor]]:
-    from bidroute.kernels.cpu import passes
+    from bidroute.kernels.cpu import few, passes
 
+    if not keep and 0 < job.x.shape[0] <= few.MOST_ITEMS and (out := few.forward(job)) is not None:
+        return out, []
     return passes.forward(job, keep)
 
 

@@ -18,7 +18,7 @@ def activate(x: Vector, name: int) -> tuple[Vector, Vector]:
         step = where_positive(x, splat(1), splat(0))
         gate, gate_slope = (step, splat(0)) if name == _RELU else (step * x, step)
     elif name == _GELU:
-        bell = _exp(-0.5 * x * x)
+        bell = exp(-0.5 * x * x)
         tail = bell * _tail_ratio(max(x, 0 - x))
         gate, gate_slope = where_positive(x, 1 - tail, tail), 0.3989422804014327 * bell
     else:
@@ -28,7 +28,7 @@ def activate(x: Vector, name: int) -> tuple[Vector, Vector]:
         else:
             logit_slope = splat(1.702 if name == _QUICK_GELU else 1.0)
             logit = logit_slope * x
-        gate = 1 / (1 + _exp(0 - logit))
+        gate = 1 / (1 + exp(0 - logit))
         gate_slope = gate * (1 - gate) * logit_slope
     return x * gate, gate + x * gate_slope
 
@@ -55,7 +55,7 @@ def rough_exp2(x: Vector) -> Vector:
 
 
 @inlined
-def _exp(x: Vector) -> Vector:
+def exp(x: Vector) -> Vector:
     """A whole power of two, times a polynomial for the fraction that is left."""
     # Well inside float32's range, since later products that underflow would be slow.
     power = min(max(x * 1.4426950408889634, -80), 80)

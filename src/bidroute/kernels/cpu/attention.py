@@ -4,8 +4,7 @@ import math
 
 from bidroute.kernels.cpu import products
 from bidroute.kernels.cpu.activations import rough_exp2
-from bidroute.kernels.cpu.int8_steps import own_part
-from bidroute.kernels.cpu.launch import Share, compiled, inlined
+from bidroute.kernels.cpu.launch import Share, compiled, inlined, own_part
 from bidroute.kernels.cpu.matrices import (
     FLOAT32,
     Matrix,
@@ -58,7 +57,7 @@ def attend(share: Share, qkv: Matrix, bias: Matrix, edges: Table, heads: int, ou
     parts = pieces(share.total, (edges.length - 1) * heads)
     for number in range(*own_part(share, (edges.length - 1) * heads * parts)):
         _attend(
-            Share(number % parts, parts, share.scratch),
+            Share(number % parts, parts, share.scratch, 0),
             qkv,
             bias,
             edges,

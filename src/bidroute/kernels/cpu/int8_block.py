@@ -10,19 +10,16 @@ import torch
 from torch import Tensor
 
 from bidroute.kernels.block import BlockWeights
-from bidroute.kernels.cpu import attention, int8, int8_steps
+from bidroute.kernels.cpu import attention, crews, int8, int8_steps
 from bidroute.kernels.cpu.codes import BLOCK
-from bidroute.kernels.cpu.int8_steps import Weights, code_bytes, project_share, round_rows
-from bidroute.kernels.cpu.launch import Share, Step, inlined
+from bidroute.kernels.cpu.int8_steps import Weights, code_bytes, codes_at, project_share, round_rows
+from bidroute.kernels.cpu.launch import Share, Step
 from bidroute.kernels.cpu.matrices import FLOAT32, LINE, Matrix, Table, dense, end_of, pieces
-from bidroute.kernels.cpu.threads import worth
-from bidroute.kernels.cpu.vectors import Address, count_up, nowhere, read_count
+from bidroute.kernels.cpu.vectors import Address, nowhere
 
 # Samples go through the block in waves of about this many numbers a thread, which stay in cache.
 _WAVE = 300_000
 _PHASES = 9
-# In a wave of up to this many FLOPs, threads spin between phases. Otherwise each is launched.
-_SMALL = 4e9
 
 
 class _Layers(NamedTuple):
@@ -46,54 +43,40 @@ class _Wave(NamedTuple):
     y: Address
     bias: Address  # or nowhere
     buffers: Address
-    finished: Address  # a count of shares
     height: int
-    first_phase: int
-    shares: int  # of each phase
 
 
 @Step
 def block(share: Share, layers: _Layers, shape: _Shape, wave: _Wave, edges: Table) -> None:
-    """A share of one phase. Shares are taken in order, so it can wait for the earlier phases."""
-    later, number = divmod(share.number, wave.shares)
-    while read_count(wave.finished) < later * wave.shares:
-        pass
-    phase, own = wave.first_phase + later, Share(number, wave.shares, share.scratch)
-    height, nothing = wave.height, dense(nowhere(), 0, 0)
+    phase, height, nothing = share.phase, wave.height, dense(nowhere(), 0, 0)
     x, y = dense(wave.x, height, shape.dim), dense(wave.y, height, shape.dim)
     mixed = dense(wave.buffers, height, shape.inner)
-    rows = _codes(end_of(mixed), height, shape.dim)
-    attended = _codes(end_of(rows), height, shape.inner)
+    rows = codes_at(end_of(mixed), height, shape.dim)
+    attended = codes_at(end_of(rows), height, shape.inner)
     pitch = FLOAT32 * 3 * shape.inner + LINE  # A power of two would crowd the cache.
     qkv = Matrix(end_of(attended), height, 3 * shape.inner, pitch, FLOAT32, FLOAT32, nowhere())
-    hidden = _codes(qkv.address, height, BLOCK * layers.up.panels)
+    hidden = codes_at(qkv.address, height, BLOCK * layers.up.panels)
 
     if phase == 0:
-        round_rows(own, x, layers.first if shape.norm_first else nowhere(), nothing, rows)
+        round_rows(share, x, layers.first if shape.norm_first else nowhere(), nothing, rows)
     elif phase == 1:
-        project_share(own, rows, layers.qkv, nothing, qkv)
+        project_share(share, rows, layers.qkv, nothing, qkv)
     elif phase == 2:
-        attention.attend(own, qkv, dense(wave.bias, 1, height), edges, shape.heads, mixed)
+        attention.attend(share, qkv, dense(wave.bias, 1, height), edges, shape.heads, mixed)
     elif phase == 3:
-        round_rows(own, mixed, nowhere(), nothing, attended)
+        round_rows(share, mixed, nowhere(), nothing, attended)
     elif phase == 4:
-        project_share(own, attended, layers.out, x, y)
+        project_share(share, attended, layers.out, x, y)
     elif phase == 5 and shape.norm_first:
-        round_rows(own, y, layers.second, nothing, rows)
+        round_rows(share, y, layers.second, nothing, rows)
     elif phase == 5:
-        round_rows(own, y, layers.first, y, rows)
+        round_rows(share, y, layers.first, y, rows)
     elif phase == 6:
-        project_share(own, rows, layers.up, nothing, hidden)
+        project_share(share, rows, layers.up, nothing, hidden)
     elif phase == 7:
-        project_share(own, hidden, layers.down, y, y)
+        project_share(share, hidden, layers.down, y, y)
     elif not shape.norm_first:
-        round_rows(own, y, layers.second, y, nothing)
-    count_up(wave.finished)
-
-
-@inlined
-def _codes(address: Address, height: int, width: int) -> Matrix:
-    return Matrix(address, height, code_bytes(width), code_bytes(width), 1, 1, nowhere())
+        round_rows(share, y, layers.second, y, nothing)
 
 
 class Int8Block:
@@ -137,10 +120,6 @@ class Int8Block:
         longest = max(stop - start for start, stop in pairwise(edges))
         scratch = max(self._scratch, attention.scratch_bytes(longest, shape.inner // shape.heads))
         flops = height * (self._flops + 4 * shape.inner * longest)
-        threads, at_once = worth(flops // 16), _PHASES if flops <= _SMALL else 1
-        shares, buffers = int8.shares(threads), int8.BUFFERS.get(height * self._row_bytes)
-        crew = int8.crew(threads, at_once * shares, scratch)
-        for phase in range(0, _PHASES, at_once):
-            finished = array("q", [0])
-            wave = _Wave(x, y, bias, buffers, finished.buffer_info()[0], height, phase, shares)
-            block(crew, self._layers, shape, wave, Table(*edges.buffer_info()))
+        wave = _Wave(x, y, bias, crews.BUFFERS.get(height * self._row_bytes), height)
+        arguments = self._layers, shape, wave, Table(*edges.buffer_info())
+        crews.run(block, _PHASES, flops // 16, scratch, *arguments)

@@ -8,21 +8,22 @@ from typing import NamedTuple
 
 from bidroute.kernels.cpu import codes, vectors
 from bidroute.kernels.cpu.activations import roughly
-from bidroute.kernels.cpu.codes import BLOCK, FETCHED, STRIP_BLOCK
-from bidroute.kernels.cpu.launch import Share, Step, compiled, inlined, linked
+from bidroute.kernels.cpu.codes import BLOCK, FETCHED, STRIP_BLOCK, WIDTH_OF_1, WIDTH_OF_2
+from bidroute.kernels.cpu.launch import Share, Step, compiled, inlined, linked, own_part
 from bidroute.kernels.cpu.matrices import (
     FLOAT32,
-    INT64,
+    INT8,
     LINE,
     Matrix,
-    Table,
+    Stack,
     at,
     check,
+    copy,
     dense,
-    get,
     load,
+    number_at,
+    of_expert,
     pieces,
-    put,
     rows,
     store,
 )
@@ -52,20 +53,45 @@ def code_bytes(width: int) -> int:
     return pieces(pieces(width, BLOCK) * (BLOCK + FLOAT32), LINE) * LINE
 
 
-@Step
-def to_codes(share: Share, x: Matrix, out: Matrix) -> None:
-    round_rows(share, x, nowhere(), dense(nowhere(), 0, 0), out)
-
-
-@Step
-def linear(share: Share, x: Matrix, weights: Weights, out: Matrix) -> None:
-    project_share(share, x, weights, dense(nowhere(), 0, 0), out)
-
-
 @inlined
-def own_part(share: Share, count: int) -> tuple[int, int]:
-    """The span of so many things that is this share's."""
-    return count * share.number // share.total, count * (share.number + 1) // share.total
+def codes_at(address: Address, height: int, width: int) -> Matrix:
+    """The codes of so many rows of numbers, end to end."""
+    return Matrix(address, height, code_bytes(width), code_bytes(width), INT8, INT8, nowhere())
+
+
+@Step
+def pack(share: Share, weights: Stack, count: int, strips: Address, steps: Matrix) -> None:
+    """Round `count` matrices, each filled up with zeros to whole blocks on both sides.
+
+    `steps` has a row for each panel, and gets the step of each of its outputs.
+    """
+    blocks, panels = pieces(weights.first.width, BLOCK), pieces(weights.first.height, BLOCK)
+    numbers = dense(share.scratch, 1, blocks * BLOCK)
+    for panel in range(*own_part(share, count * panels)):
+        own = rows(of_expert(weights, panel // panels), panel % panels * BLOCK, BLOCK)
+        for row in range(BLOCK):
+            for column in range(0, numbers.width, LENGTH):
+                v = load(own, row, column) if row < own.height and column < own.width else splat(0)
+                write(at(numbers, 0, column), v)
+            step = codes.weight_step(numbers.address)
+            for block in range(1, blocks):
+                least = codes.weight_step(at(numbers, 0, block * BLOCK))
+                step = least if least > step or math.isnan(least) else step
+            vectors.write_real(at(steps, panel, row), step)
+            strip, place = divmod(panel * BLOCK + row, WIDTH)
+            for block in range(blocks):
+                target = strips + ((strip * blocks + block) * STRIP_BLOCK + 4 * place)
+                codes.round_weights(at(numbers, 0, block * BLOCK), step, target)
+
+
+@Step
+def linear(share: Share, x: Matrix, buffer: Address, weights: Weights, out: Matrix) -> None:
+    """In two phases. The `buffer` gets the codes of `x`."""
+    rounded, nothing = codes_at(buffer, x.height, x.width), dense(nowhere(), 0, 0)
+    if share.phase == 0:
+        round_rows(share, x, nowhere(), nothing, rounded)
+    else:
+        project_share(share, rounded, weights, nothing, out)
 
 
 @compiled
@@ -80,8 +106,11 @@ def round_rows(share: Share, x: Matrix, norm: Address, normed: Matrix, out: Matr
         if norm:
             _normalise(rows(x, row, 1), norm, rows(normed, row, 1) if normed.address else spare)
             source = at(normed, row, 0) if normed.address else spare.address
+        elif x.size != FLOAT32:
+            copy(rows(x, row, 1), spare, False)
+            source = spare.address
         if out.address:
-            _round_row(source, x.width, at(out, row, 0), share.scratch + spare.stride)
+            round_row(source, x.width, at(out, row, 0), share.scratch + spare.stride)
 
 
 def rounding_scratch(width: int) -> int:
@@ -100,16 +129,25 @@ def project_share(share: Share, x: Matrix, weights: Weights, added: Matrix, out:
         count = tiles * (chunk + 1) // chunks * HEIGHT - start
         first, stop = max(begin - chunk * panels, 0), min(end - chunk * panels, panels)
         own = rows(added, start, count) if added.address else added
-        project(
-            rows(x, start, count), weights, first, stop, own, rows(out, start, count), share.scratch
-        )
+        some, target = rows(x, start, count), rows(out, start, count)
+        project(some, weights, first, stop, dense(nowhere(), 0, 0), own, target, share.scratch)
 
 
 @linked
 def project(
-    x: Matrix, weights: Weights, first: int, stop: int, added: Matrix, out: Matrix, scratch: Address
+    x: Matrix,
+    weights: Weights,
+    first: int,
+    stop: int,
+    factors: Matrix,
+    added: Matrix,
+    out: Matrix,
+    scratch: Address,
 ) -> None:
-    """Apply some panels to the codes `x`, and add `added`. If `out` holds bytes, it gets codes."""
+    """Apply some panels to the codes `x`. If `out` holds bytes, it gets codes.
+
+    Otherwise each row is multiplied by its entry of `factors`, and `added` is added, where present.
+    """
     check(x.height == out.height <= ROWS and x.width >= (BLOCK + FLOAT32) * weights.blocks)
     sums, values = dense(scratch, ROWS, BLOCK), dense(scratch + SCRATCH // 2, ROWS, BLOCK)
     for panel in range(first, stop):
@@ -132,12 +170,13 @@ def project(
                 write(at(sums, row, column), v)
         start = panel * BLOCK
         for row in range(x.height):
-            if out.size != FLOAT32:
+            if out.size == INT8:
                 step = at(out, row, BLOCK * weights.panels + FLOAT32 * panel)
                 codes.round_block(at(sums, row, 0), at(out, row, start), step)
                 continue
+            factor = splat(number_at(factors, row, 0) if factors.address else 1)
             for column in range(0, min(BLOCK, out.width - start), LENGTH):
-                v = read(at(sums, row, column))
+                v = read(at(sums, row, column)) * factor
                 v = v + load(added, row, start + column) if added.address else v
                 store(out, row, start + column, v)
 
@@ -156,12 +195,14 @@ def _panel(x: Matrix, weights: Weights, panel: int, sums: Address) -> None:
                 codes.tile_of_6(at(x, row, 0), x.stride, last, strip, weights.blocks, out, ahead)
             elif last >= 2:
                 codes.tile_of_4(at(x, row, 0), x.stride, last, strip, weights.blocks, out, ahead)
-            else:
+            elif last == 1 and column % WIDTH_OF_2 == 0:
                 codes.tile_of_2(at(x, row, 0), x.stride, last, strip, weights.blocks, out, ahead)
+            elif last == 0 and column % WIDTH_OF_1 == 0:
+                codes.tile_of_1(at(x, row, 0), x.stride, last, strip, weights.blocks, out, ahead)
 
 
 @inlined
-def _round_row(source: Address, width: int, out: Address, spare: Address) -> None:
+def round_row(source: Address, width: int, out: Address, spare: Address) -> None:
     """Write the codes of so many float32. `spare` has room for a block."""
     blocks = pieces(width, BLOCK)
     for block in range(blocks):
@@ -189,77 +230,3 @@ def _normalise(x: Matrix, norm: Address, out: Matrix) -> None:
     for column in range(0, x.width, LENGTH):
         v = (load(x, 0, column) - splat(mean)) * scale
         store(out, 0, column, v * load(weights, 0, column) + load(weights, 1, column))
-
-
-class Experts(NamedTuple):
-    """The first of some MLPs, and the bytes from one's strips or scales to the next one's."""
-
-    up: Weights
-    down: Weights
-    up_strips: int
-    up_scales: int
-    down_strips: int
-    down_scales: int
-
-
-@Step
-def mixture(
-    share: Share,
-    x: Matrix,
-    experts: Experts,
-    won: Matrix,
-    weights: Matrix,
-    out: Matrix,
-    chunks: int,
-) -> None:
-    """Add the winners' weighted outputs for the codes `x` to `out`.
-
-    A share has one of so many `chunks` of the items, and one group of the experts. `out` has a row
-    for each group and item.
-    """
-    groups, (group, chunk) = share.total // chunks, divmod(share.number, chunks)
-    stop = x.height * (chunk + 1) // chunks
-    pitch = (BLOCK + FLOAT32) * experts.up.panels
-    items = Table(share.scratch + SCRATCH, ROWS)
-    y = dense(items.address + INT64 * ROWS, ROWS, out.width)
-    inputs = Matrix(y.address + ROWS * y.stride, ROWS, x.width, x.stride, 1, 1, nowhere())
-    hidden = Matrix(inputs.address + ROWS * x.stride, ROWS, pitch, pitch, 1, 1, nowhere())
-    nothing = dense(nowhere(), 0, 0)
-    for expert in range(group, won.width, groups):
-        up = _later(experts.up, expert * experts.up_strips, expert * experts.up_scales)
-        down = _later(experts.down, expert * experts.down_strips, expert * experts.down_scales)
-        item = x.height * chunk // chunks
-        while item < stop:
-            count = 0
-            while item < stop and count < ROWS:
-                if vectors.read_flag(at(won, item, expert)):
-                    put(items, count, item)
-                    vectors.copy_bytes(at(x, item, 0), at(inputs, count, 0), x.width)
-                    count += 1
-                item += 1
-            if count == 0:
-                break
-            own = rows(hidden, 0, count)
-            project(rows(inputs, 0, count), up, 0, up.panels, nothing, own, share.scratch)
-            project(own, down, 0, down.panels, nothing, rows(y, 0, count), share.scratch)
-            for row in range(count):
-                weight = splat(vectors.read_real(at(weights, get(items, row), expert)))
-                target = group * x.height + get(items, row)
-                for column in range(0, out.width, LENGTH):
-                    store(
-                        out,
-                        target,
-                        column,
-                        load(out, target, column) + weight * load(y, row, column),
-                    )
-
-
-def mixture_scratch(code_bytes: int, experts: Experts) -> int:
-    """What a thread needs for `mixture`."""
-    panels = (BLOCK + FLOAT32) * experts.up.panels + FLOAT32 * BLOCK * experts.down.panels
-    return SCRATCH + ROWS * (INT64 + code_bytes + panels)
-
-
-@inlined
-def _later(w: Weights, strips: int, scales: int) -> Weights:
-    return Weights(w.strips + strips, w.scales + scales, w.blocks, w.panels, w.activation, w.gated)

@@ -15,7 +15,7 @@ from numba.extending import intrinsic, lower_builtin, register_jitable
 
 from bidroute.kernels.cpu import threads
 from bidroute.kernels.cpu.cache import cached
-from bidroute.kernels.cpu.vectors import Address, count_up, pointer
+from bidroute.kernels.cpu.vectors import Address, count_up, pointer, read_count
 
 CHECKED = bool(numba.config.BOUNDSCHECK)
 # Nothing here allocates or divides by zero, so Numba need not count references or check.
@@ -70,9 +70,11 @@ class Crew(NamedTuple):
     """The threads that run a step. Each takes shares until none is left."""
 
     threads: int
-    shares: int
+    shares: int  # of each phase
     scratch: Address = 0
     scratch_bytes: int = 0  # for each thread
+    phases: int = 1
+    first_phase: int = 0
 
 
 ALONE = Crew(1, 1)
@@ -82,12 +84,20 @@ class Share(NamedTuple):
     number: int
     total: int
     scratch: Address
+    phase: int
+
+
+@inlined
+def own_part(share: Share, count: int) -> tuple[int, int]:
+    """The span of so many things that is this share's."""
+    return count * share.number // share.total, count * (share.number + 1) // share.total
 
 
 class Step:
     """A function `(share, ...)` that does one share of some work, independently of the others.
 
-    Its arguments are annotated as integers or as named tuples of them.
+    Its arguments are annotated as integers or as named tuples of them. The work may have phases. A
+    share starts once those of all earlier phases are done, and its thread spins until then.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -102,7 +112,7 @@ class Step:
         _flatten(arguments, numbers)
         memory = array("q", numbers)
         threads.run(self._worker.address, memory.buffer_info()[0], crew.threads)
-        if memory[_FINISHED // 8] != crew.shares:  # Numba has printed the exception.
+        if memory[_FINISHED // 8] != crew.shares * crew.phases:  # Numba has printed the exception.
             raise RuntimeError(f"The CPU kernel failed in its step {self.function.__name__}")
 
     @functools.cached_property
@@ -113,11 +123,13 @@ class Step:
             crew, arguments = _read_arguments(function, memory + _ARGUMENTS)
             thread = count_up(memory + _JOINED)
             scratch = crew.scratch + thread * crew.scratch_bytes
-            while thread < crew.threads:
-                number = count_up(memory + _TAKEN)
-                if number >= crew.shares:
+            while thread < crew.threads and crew.shares:
+                phase, number = divmod(count_up(memory + _TAKEN), crew.shares)
+                if phase >= crew.phases:
                     break
-                function(Share(number, crew.shares, scratch), *arguments)
+                while read_count(memory + _FINISHED) < phase * crew.shares:
+                    pass
+                function(Share(number, crew.shares, scratch, crew.first_phase + phase), *arguments)
                 count_up(memory + _FINISHED)
 
         for load in reversed(_linked):  # Callees stand below their callers.

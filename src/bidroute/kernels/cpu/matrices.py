@@ -56,6 +56,12 @@ def matrix(tensor: Tensor | None) -> Matrix:
     )
 
 
+def flat(tensor: Tensor) -> Matrix:
+    """View a contiguous `tensor` as the rows along its last dimension."""
+    width, size = tensor.shape[-1], tensor.itemsize
+    return Matrix(tensor.const_data_ptr(), tensor.numel() // width, width, width * size, size, size)
+
+
 def stack(tensor: Tensor) -> Stack:
     return Stack(matrix(tensor), tensor.stride(0) * tensor.element_size())
 
@@ -221,3 +227,10 @@ def copy(source: Matrix, target: Matrix, add: bool) -> None:
         for column in range(0, source.width, LENGTH):
             v = load(source, row, column)
             store_downward(target, row, column, v + load(target, row, column) if add else v)
+
+
+@inlined
+def number_at(m: Matrix, row: int, column: int) -> float:
+    """One entry of a matrix of floats."""
+    address = at(m, row, column)
+    return vectors.read_real(address) if m.size == FLOAT32 else vectors.read_half(address)

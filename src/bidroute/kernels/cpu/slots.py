@@ -122,11 +122,20 @@ def _block_at(
 ) -> int:
     """The block at which that fraction of the work is done."""
     first, stop = groups
-    work = get(edges, stop) - get(edges, first) + _FETCH_ROWS * (stop - first)
+    work = 0
+    for group in range(first, stop):
+        work += _work(edges, group)
     before = work * parts * numerator // denominator
     for group in range(first, stop):
-        each = get(edges, group + 1) - get(edges, group) + _FETCH_ROWS
+        each = _work(edges, group)
         if before < each * parts:
             return group * parts + (before + each // 2) // each
         before -= each * parts
     return stop * parts
+
+
+@inlined
+def _work(edges: Table, group: int) -> int:
+    """Of a group, in rows. One without slots fetches nothing, and has at most zeros to write."""
+    count = get(edges, group + 1) - get(edges, group)
+    return count + _FETCH_ROWS if count else 1

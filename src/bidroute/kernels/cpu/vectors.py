@@ -184,6 +184,12 @@ def read_bfloat16(b: Builder, address: Value) -> Value:
     return b.bitcast(b.shl(b.zext(load_as(b, address, _HALVES), _BITS), _BITS(16)), _FLOATS)
 
 
+@instruction(real(pointer))
+def read_half(b: Builder, address: Value) -> Value:
+    """One bfloat16."""
+    return b.bitcast(b.shl(b.zext(load_as(b, address, _I16), _I32), _I32(16)), _FLOAT)
+
+
 @instruction(void(pointer, vector))
 def write_bfloat16(b: Builder, address: Value, v: Value) -> None:
     store_as(b, address, b.trunc(b.lshr(b.bitcast(rounded(b, v), _BITS), _BITS(16)), _HALVES))
@@ -206,6 +212,11 @@ def read_flags(b: Builder, address: Value) -> Value:
 @instruction(whole(pointer))
 def read_flag(b: Builder, address: Value) -> Value:
     return b.zext(load_as(b, address, _I8), _I64)
+
+
+@instruction(void(pointer, whole))
+def write_flag(b: Builder, address: Value, flag: Value) -> None:
+    store_as(b, address, b.trunc(flag, _I8))
 
 
 @instruction(whole(whole))

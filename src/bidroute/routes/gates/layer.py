@@ -10,6 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from bidroute._torch import buffers_of, children_of
+from bidroute._utils.hooks import unhooked
+from bidroute._utils.passes import unobserved
 from bidroute._utils.probes import device_of
 from bidroute._utils.reruns import PerCall
 from bidroute._utils.tensors import constant
@@ -18,13 +21,15 @@ from bidroute._utils.wrappers import unwrap_forward, wrap_forward
 from bidroute.checkpoint.records import Records
 from bidroute.core import padding
 from bidroute.core.auction import Terms
-from bidroute.core.context import Decision
+from bidroute.core.context import Decision, SamplePrices
 from bidroute.core.layer import Bill, Spending
 from bidroute.experts.int8 import on_the_interface
+from bidroute.kernels import routing
+from bidroute.kernels.routing import Gate
 from bidroute.routers import Auction, Routing
 from bidroute.routes.gates import replay
 from bidroute.routes.gates.bidder import LEAST_SHARE, ChoiceBidder
-from bidroute.routes.gates.interface import parameters_of, run_winners, use_kernels
+from bidroute.routes.gates.interface import IMPLEMENTATION, parameters_of, run_winners, use_kernels
 from bidroute.routes.route import AddedLayer, host_of
 
 
@@ -183,6 +188,35 @@ class PricedGate(AddedLayer):
             kept = self.context.report(decision, self.training, kept)
         return index, kept.to(weights.dtype), won
 
+    def for_a_kernel(self, tokens: int) -> Gate | None:
+        """What decides for so many tokens on the CPU, unless `forward` must: someone looks on."""
+        context, parts = self.context, children_of(self)
+        bidder, auction = parts["bidder"], parts["choices"]
+        if context.wanted(self.training) or context.replays or not unhooked(self, bidder, auction):
+            return None
+        price = context.own_price
+        rules = auction.rules(Terms(auction.price if price is None else price, None))
+        if isinstance(price, SamplePrices) or not self.power.is_cpu or getattr(price, "ndim", 0):
+            return None
+        first = (self._first_tokens.values or [None])[-1]
+        if first is None or first.numel() != tokens:
+            first = torch.zeros(tokens, dtype=torch.bool, device="cpu")
+        own = buffers_of(bidder)
+        factors = [own[name] for name in Gate._fields[:5]]
+        return Gate(*factors, self.power, first.contiguous(), bidder.least_share, rules)
+
+    def _few(self, x: Tensor, index: Tensor, weights: Tensor) -> tuple[Tensor, Tensor] | None:
+        """For a few tokens, `forward` in a kernel. A loser's number is one past the last."""
+        if self.training or not routing.suits(x, (weights,)) or x.shape[1] != self.dim:
+            return None
+        usual = index.dtype == torch.int64 and index.is_contiguous() and unobserved(index)
+        if not usual or not index.shape == weights.shape == (x.shape[0], self.k):
+            return None
+        from bidroute.kernels.cpu.gates import sifted
+
+        gate = self.for_a_kernel(x.shape[0])
+        return None if gate is None else sifted(x, index, weights, gate)
+
     def _tokens(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """Which rows of `x` start a sequence, in the tokens' own shape, and which are real."""
         first = (self._first_tokens.values or [None])[-1]
@@ -198,16 +232,19 @@ class PricedGate(AddedLayer):
         bids, won, weights = (t if real is None else t * real[:, None] for t in by_rank)
         zeros = bids.new_zeros(index.shape[0], self.num_experts)
         spread = [zeros.scatter_add(1, index, t.to(zeros)) for t in (bids, won, weights)]
-        routing = Routing(spread[0], spread[1] > 0, spread[2])
-        return Decision(routing, shape, real, [bids.detach(), won, index])
+        by_expert = Routing(spread[0], spread[1] > 0, spread[2])
+        return Decision(by_expert, shape, real, [bids.detach(), won, index])
 
     def _around_layer(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         x, positions = args[0] if args else kwargs["hidden_states"], kwargs.get("position_ids")
         if x.ndim < 3:  # A vision tower's patches come flat.
             return forward(*args, **kwargs)
-        first = x.new_zeros(x.shape[:2], dtype=torch.bool)
-        if positions is not None and positions.ndim == 2 and positions.shape[1] == x.shape[1]:
-            first = first | (positions.to(x.device) == 0)
+        if positions is None or positions.ndim != 2 or positions.shape[1] != x.shape[1]:
+            first = x.new_zeros(x.shape[:2], dtype=torch.bool)
+        else:
+            first = positions.logical_not()
+            if first.shape[0] != x.shape[0] or first.device != x.device:
+                first = first.to(x.device).expand(x.shape[:2])
             if (mask := self.context.mask(first.shape)) is not None:
                 # Unless they are given, positions count the padding on the left.
                 real = mask.to(first)
@@ -228,13 +265,18 @@ class PricedGate(AddedLayer):
 
     def _around_experts(
         self,
-        experts: nn.Module,
+        experts: Any,
         forward: Callable[..., Tensor],
         hidden_states: Tensor,
         top_k_index: Tensor,
         top_k_weights: Tensor,
     ) -> Tensor:
-        index, weights, won = self(hidden_states, top_k_index, top_k_weights)
+        tensors = hidden_states, top_k_index, top_k_weights
+        if experts.config._experts_implementation == IMPLEMENTATION and (
+            few := self._few(*tensors)
+        ):
+            return forward(hidden_states, *few)
+        index, weights, won = self(*tensors)
         return run_winners(experts, forward, hidden_states, index, weights, won)
 
 

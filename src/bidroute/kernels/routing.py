@@ -1,0 +1,92 @@
+"""What a router tells the kernel that routes a few items, and when that one may run."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bidroute._utils.passes import unobserved
+from bidroute.kernels import cpu
+
+MIN_BID, MAX_LOG_BID = 1e-25, 50.0
+# With more multiply-adds than this, torch's matrix product makes up for its calls.
+_MOST_WORK = 1 << 19
+_WORK_AN_ITEM = 1 << 13  # The auction takes about as long as so many.
+
+
+class Bidder(NamedTuple):
+    """A linear layer, and for value bids, one with a GELU before it."""
+
+    kind: str  # "softmax", "sigmoid" or "value", whose log the layer gives
+    hidden_weight: Tensor | None
+    hidden_bias: Tensor | None
+    weight: Tensor
+    bias: Tensor | None
+
+
+class Rules(NamedTuple):
+    """Those of an `Auction`. With unequal costs, it must let an item have no winner."""
+
+    price: Tensor | float
+    bid_scale: float
+    fewest: int
+    most: int
+    boost: Tensor
+    tiebreak: Tensor | None = None
+    costs: Tensor | None = None
+
+
+class Weighting(NamedTuple):
+    """A winner's weight is its bid, or 1 for value bids, over this `norm` and times `scale`."""
+
+    norm: int  # 1, 2, or 0 for none
+    scale: float
+    slack: float = 0  # is added to the square of norm 2
+
+
+class TopK(NamedTuple):
+    """A published model's router: a linear layer, a softmax, and the `k` highest."""
+
+    weight: Tensor
+    k: int
+    normalizes: bool  # whether it scales their weights to a sum of 1
+
+
+class Gate(NamedTuple):
+    """What a `PricedGate` needs to decide. The first five are a `ChoiceBidder`'s, in float32."""
+
+    by_token: Tensor
+    by_expert: Tensor
+    by_rank: Tensor
+    by_weight: Tensor
+    by_first: Tensor
+    power: Tensor
+    first: Tensor  # a contiguous boolean for each token
+    least_share: float
+    rules: Rules
+
+
+def suits(x: Tensor, weights: tuple[Tensor | None, ...], rules: Rules | None = None) -> bool:
+    """Whether a kernel can read all of these, and `x` [items, dim] is few items."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or x.ndim != 2:
+        return False
+    rows = () if rules is None else rules[4:]
+    if not unobserved(x, *weights, *rows):
+        return False
+    if rules and (getattr(rules.price, "ndim", 0) or (rules.fewest and rules.costs is not None)):
+        return False
+    work = _WORK_AN_ITEM
+    for t in weights:
+        if t is not None:
+            if not _readable(t):
+                return False
+            work += t.numel()
+    for t in rows:
+        if t is not None and not (t.dtype == torch.float32 and _readable(t)):
+            return False
+    few = x.shape[0] == 1 or 0 < x.shape[0] * work <= _MOST_WORK
+    return few and _readable(x) and cpu.missing() is None
+
+
+def _readable(t: Tensor) -> bool:
+    return t.dtype in cpu.DTYPES and t.is_cpu and t.is_contiguous()
