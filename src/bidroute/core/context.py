@@ -141,6 +141,11 @@ class PassContext:
         """What `routing_by` has put in the place of the layer's router."""
         return _OVERRIDES.get((self, "router"))
 
+    @property
+    def idle(self) -> bool:
+        """Whether no one listens, replays or routes in the layer's place, in eval mode."""
+        return not (self._listeners or self.replays) and self.own_router is None
+
     def routing_by(self, router: nn.Module) -> AbstractContextManager[None]:
         """Let another router decide, in this thread or task."""
         return _OVERRIDES.holding({(self, "router"): router})

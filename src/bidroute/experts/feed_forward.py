@@ -42,6 +42,8 @@ class FeedForwardExperts(Experts):
     """
 
     alike = is_feed_forward = True
+    # Whether `forward` only runs the job of `stacks`. Each subclass has to say so for itself.
+    only_a_job = True
     kernel: str | None = None
 
     def __init__(

@@ -32,6 +32,7 @@ class Kernel(Protocol):
 
 # In order of preference.
 KERNELS: dict[str, Kernel] = {"triton": gpu, "numba": cpu, "torch": grouped}
+_BUILT_IN = dict(KERNELS)
 
 
 def choose(job: Job, name: str | None = None) -> str:
@@ -44,6 +45,11 @@ def choose(job: Job, name: str | None = None) -> str:
             "With kernel=None, the first kernel that takes it runs."
         )
     return name
+
+
+def is_usual(x: Tensor, name: str | None) -> bool:
+    """Whether a few items like `x` go to the fused CPU kernel, if that can read the job."""
+    return name == "numba" or (name is None and KERNELS == _BUILT_IN and not gpu.asynchronous(x))
 
 
 def _volunteers(kernel: Kernel, job: Job) -> bool:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bidroute._utils.passes import unobserved
 from bidroute.kernels import cpu
@@ -11,7 +11,6 @@ from bidroute.kernels import cpu
 MIN_BID, MAX_LOG_BID = 1e-25, 50.0
 # With more multiply-adds than this, torch's matrix product makes up for its calls.
 _MOST_WORK = 1 << 19
-_WORK_AN_ITEM = 1 << 13  # The auction takes about as long as so many.
 
 
 class Bidder(NamedTuple):
@@ -44,6 +43,14 @@ class Weighting(NamedTuple):
     slack: float = 0  # is added to the square of norm 2
 
 
+class Decider(NamedTuple):
+    """All that a router does in one call."""
+
+    bidder: Bidder
+    rules: Rules
+    weighting: Weighting
+
+
 class TopK(NamedTuple):
     """A published model's router: a linear layer, a softmax, and the `k` highest."""
 
@@ -67,15 +74,13 @@ class Gate(NamedTuple):
 
 
 def suits(x: Tensor, weights: tuple[Tensor | None, ...], rules: Rules | None = None) -> bool:
-    """Whether a kernel can read all of these, and `x` [items, dim] is few items."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or x.ndim != 2:
-        return False
+    """Whether a kernel can read all of these, and `x` [..., dim] is few items."""
     rows = () if rules is None else rules[4:]
-    if not unobserved(x, *weights, *rows):
+    if not unobserved(x, *weights, *rows) or not _readable(x) or x.is_nested or not x.ndim:
         return False
     if rules and (getattr(rules.price, "ndim", 0) or (rules.fewest and rules.costs is not None)):
         return False
-    work = _WORK_AN_ITEM
+    work, size = 0, x.numel()
     for t in weights:
         if t is not None:
             if not _readable(t):
@@ -84,8 +89,14 @@ def suits(x: Tensor, weights: tuple[Tensor | None, ...], rules: Rules | None = N
     for t in rows:
         if t is not None and not (t.dtype == torch.float32 and _readable(t)):
             return False
-    few = x.shape[0] == 1 or 0 < x.shape[0] * work <= _MOST_WORK
-    return few and _readable(x) and cpu.missing() is None
+    items = size and size // x.shape[-1]
+    few = items == 1 or (0 < items <= cpu.FEW_ITEMS and items * work <= _MOST_WORK)
+    return few and cpu.missing() is None
+
+
+def serving(module: nn.Module) -> bool:
+    """Whether this pass through `module` is eager, and trains nothing."""
+    return not (torch.compiler.is_compiling() or module.training or torch.is_grad_enabled())
 
 
 def _readable(t: Tensor) -> bool:

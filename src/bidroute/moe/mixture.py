@@ -27,6 +27,7 @@ from bidroute.experts.modules import zeros_from
 from bidroute.kernels import asynchronous
 from bidroute.moe.arguments import REMEDY, as_experts, given_costs, items_of, usual_item
 from bidroute.moe.costs import CostMeter, Item, Timed, bill, spending
+from bidroute.moe.one_pass import one_pass
 from bidroute.routers import Auction, Router, Routing
 
 _NO_EXPORT = (
@@ -282,6 +283,9 @@ class MixtureOfExperts(RoutedLayer):
             mask: True or 1 for real items. Padding runs no expert and comes out as zeros.
             return_routing: Whether to also return the `Routing`, with the items flattened.
         """
+        plain = route_on is None and mask is None and not return_routing
+        if plain and (whole := one_pass(self, x)) is not None:
+            return whole
         out, routing = self._mix(self.experts, x, route_on, mask)
         return (out, routing) if return_routing else out
 

@@ -13,8 +13,8 @@ from bidroute._utils.options import Rebuildable
 from bidroute._utils.rejections import InputError
 from bidroute._utils.tensors import FullPrecisionBuffers, without_autocast
 from bidroute._utils.threads import PerThread
-from bidroute.core.auction import Auction, Routing
-from bidroute.kernels.routing import Bidder, Rules, Weighting, suits
+from bidroute.core.auction import Auction, Routing, Terms
+from bidroute.kernels.routing import Decider, suits
 
 
 class Router(FullPrecisionBuffers, Rebuildable):
@@ -69,6 +69,20 @@ class Router(FullPrecisionBuffers, Rebuildable):
     def after_step(self) -> None:
         """A controller that evens out the loads calls this after each step."""
 
+    def decider(self, terms: Terms | None) -> Decider | None:
+        """All that `forward` does on the `terms` of its auction, if a kernel can do that."""
+        return None
+
+    def _few(self, x: Tensor, terms: Terms | None) -> Routing | None:
+        """The routing of a few items from one kernel, or None if it is left to torch."""
+        decider = self.decider(terms) if x.ndim == 2 else None
+        if decider is None or not suits(x, decider.bidder[1:], decider.rules):
+            return None
+        from bidroute.kernels.cpu.routing import routed
+
+        found = routed(x, decider)
+        return None if found is None else Routing(*found)
+
     def check(self, x: Tensor) -> None:
         """Raise unless `x` holds features for this router."""
         if x.shape[-1:] != (self.dim,):
@@ -94,21 +108,6 @@ class Router(FullPrecisionBuffers, Rebuildable):
     def options(self) -> dict[str, Any]:
         """The arguments that build this router again."""
         return {"dim": self.dim, "num_experts": self.num_experts}
-
-
-def may_fuse(router: Router) -> bool:
-    """Whether this is a pass that only serves, in eager mode."""
-    return not (router.training or torch.is_grad_enabled() or torch.compiler.is_compiling())
-
-
-def fused(x: Tensor, bidder: Bidder, rules: Rules, weighting: Weighting) -> Routing | None:
-    """The routing of a few items from one kernel, or None if it is left to torch."""
-    if not suits(x, bidder[1:], rules):
-        return None
-    from bidroute.kernels.cpu.routing import routed
-
-    found = routed(x, bidder, rules, weighting)
-    return None if found is None else Routing(*found)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.types import Device
 
+from bidroute._torch import children_of
 from bidroute._utils import checks
 from bidroute._utils.hooks import unhooked
-from bidroute.core.auction import Auction, Routing
+from bidroute.core.auction import Auction, Routing, Terms
 from bidroute.core.selection import sum_to_one
-from bidroute.kernels.routing import MAX_LOG_BID, Bidder, Weighting
-from bidroute.routers.base import PricedRouter, fused, linear, may_fuse
+from bidroute.kernels.routing import MAX_LOG_BID, Bidder, Decider, Weighting, serving
+from bidroute.routers.base import PricedRouter, linear
 
 
 class BiddingRouter(PricedRouter):
@@ -103,7 +104,7 @@ class BiddingRouter(PricedRouter):
         return bids
 
     def forward(self, x: Tensor) -> Routing:
-        if type(self) is BiddingRouter and may_fuse(self) and (routing := self._few(x)):
+        if serving(self) and (routing := self._few(x, self.auction.terms)):
             return routing
         if self.bids == "value":
             bids = self.log_values(x.detach()).exp()
@@ -121,18 +122,19 @@ class BiddingRouter(PricedRouter):
         squares = (weights * weights).sum(-1, True) + self.num_experts**-2
         return Routing(offers, won, weights * (self.scale * squares.rsqrt()))
 
-    def _few(self, x: Tensor) -> Routing | None:
-        auction = self.auction
-        terms = auction.terms
-        if terms.recorded is not None or type(auction) is not Auction or not unhooked(auction):
+    def decider(self, terms: Terms | None) -> Decider | None:
+        auction = children_of(self).get("auction")
+        if type(self) is not BiddingRouter or type(auction) is not Auction or not unhooked(auction):
+            return None
+        if terms is None or terms.recorded is not None:
             return None
         if self.bids == "value":
             bidder = Bidder("value", self.hidden_weight, self.hidden_bias, self.weight, self.bias)
-            weighting = Weighting(0, self.scale)
-        else:
-            bidder = Bidder("softmax", None, None, self.weight, None)
-            weighting = Weighting(self.norm, self.scale, self.num_experts**-2)
-        return fused(x, bidder, auction.rules(terms), weighting)
+            return Decider(bidder, auction.rules(terms), Weighting(0, self.scale))
+        weighting = Weighting(self.norm, self.scale, self.num_experts**-2)
+        return Decider(
+            Bidder("softmax", None, None, self.weight, None), auction.rules(terms), weighting
+        )
 
     @property
     def options(self) -> dict[str, Any]:

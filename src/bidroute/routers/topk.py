@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.types import Device
 
 from bidroute._utils import checks
-from bidroute.core.auction import Routing
+from bidroute.core.auction import Routing, Terms
 from bidroute.core.selection import boosted, highest, overruled, sum_to_one, top, within_best_groups
-from bidroute.kernels.routing import Bidder, Rules, Weighting
-from bidroute.routers.base import Router, fused, may_fuse
+from bidroute.kernels.routing import Bidder, Decider, Rules, Weighting, serving
+from bidroute.routers.base import Router
 
 
 class TopKRouter(Router):
@@ -101,12 +101,7 @@ class TopKRouter(Router):
         return self.k, self.k
 
     def forward(self, x: Tensor, recorded: Tensor | None = None) -> Routing:
-        if (
-            type(self) is TopKRouter
-            and recorded is None
-            and may_fuse(self)
-            and (few := self._few(x))
-        ):
+        if serving(self) and recorded is None and (few := self._few(x, None)):
             return few
         logits = self.logits(x)
         bids = logits.softmax(-1) if self.scores == "softmax" else logits.sigmoid()
@@ -118,12 +113,13 @@ class TopKRouter(Router):
             weights = weights / weights.norm(dim=-1, keepdim=True).clamp(min=1e-15)
         return Routing(bids, won, weights if self.scale == 1 else weights * self.scale)
 
-    def _few(self, x: Tensor) -> Routing | None:
-        if self.balance_bias is not None or self.top_groups < self.groups:
+    def decider(self, terms: Terms | None) -> Decider | None:
+        usual = self.balance_bias is None and self.top_groups == self.groups
+        if type(self) is not TopKRouter or not usual:
             return None
         rules = Rules(math.inf, 1, self.k, self.k, self.boost)  # No bid beats that price.
         weighting = Weighting(self.norm if self.renormalize else 0, self.scale)
-        return fused(x, Bidder(self.scores, None, None, self.weight, None), rules, weighting)
+        return Decider(Bidder(self.scores, None, None, self.weight, None), rules, weighting)
 
     def _choose(self, bids: Tensor) -> Tensor:
         scores, limited = boosted(bids, self.boost.exp()), self.top_groups < self.groups

@@ -95,12 +95,14 @@ class Route(ABC):
         share: About how much of a transformer block's cost its layers can save.
         samples: If it is fitted by one forward pass over whole batches, how many samples it can
             use. `speed_up` then sets the task's `steps` to match.
+        screened: Whether `speed_up` times its `parts` before it fits any.
     """
 
     name: ClassVar[str]
     layer: ClassVar[type[AddedLayer]]
     share: ClassVar[float] = 1
     samples: ClassVar[int | None] = None
+    screened: ClassVar[bool] = True
 
     @abstractmethod
     def find(self, task: Task) -> Layers:

@@ -169,7 +169,7 @@ class Search:
             return
         items, runtime = self.workload.items / self.workload.samples, self._ground.runtime
         task = self.task(route.first_budget(self.trial.kind, items))
-        if RUNTIMES[runtime].exports:
+        if RUNTIMES[runtime].exports or not route.screened:
             layers = route.find(task)
         else:
             self.say(f"Timing what {route.name} could save")
@@ -292,9 +292,11 @@ class Search:
         low, _, high = dial_of(model)
         start = min(max(start, low), high)  # With fewer auctions, the dial ends sooner.
 
-        def measure(compute: float) -> Row:
+        top = Market(model).reach[1]  # Budgets are searched as shares of this.
+
+        def measure(share: float) -> Row:
             self.clock.check()
-            set_compute(model, compute)
+            set_compute(model, compute := high if share >= high / top else max(share * top, low))
             return self._measure(route, compute, runtime) if compute < high else full
 
         # A route that others may join only has to gain at all.
@@ -310,7 +312,7 @@ class Search:
                 self.trial.serve(model, self.bench.timed[0])  # The last blocks may still be cold.
             full = self._measure(route, high, runtime, loss=Loss(unrouted.loss, unrouted.allowance))
             to_beat = leader.speed_up if leader else WORTHWHILE * unrouted.speed_up
-            search(measure, start, (low, high), self.max_loss, to_beat)
+            search(measure, start / top, (low / top, high / top), self.max_loss, to_beat)
 
     def best(self) -> Row | None:
         """Of the rows that are good enough and about as fast as any, the one that loses least."""
@@ -395,9 +397,10 @@ class Search:
         """Give the routes the runtime of this row, and race them against the stock model in it."""
         self._ground = row
         if row.runtime != Runtime.name and not RUNTIMES[row.runtime].exports:
-            # A route may reorder the weights, so it needs its own.
+            # A route may reorder a linear layer's weights, so it needs its own.
             stock = self.bench.stock
-            weights = {p: nn.Parameter(p.detach().clone(), False) for p in stock.parameters()}
+            linear = (p for p in stock.parameters() if p.ndim <= 2)
+            weights = {p: nn.Parameter(p.detach().clone(), False) for p in linear}
             pacer = set_runtime(
                 copy_sharing(stock, cast(dict[Tensor, Tensor], weights)), row.runtime
             )

@@ -11,6 +11,7 @@ from bidroute._utils import checks
 from bidroute._utils.batches import Batches, Forward, call
 from bidroute._utils.probes import check_trainable, evaluating
 from bidroute.core.layer import RoutedLayer
+from bidroute.experts.int8 import on_the_interface
 from bidroute.routes.registry import Names, routes_named
 from bidroute.runtimes.served import served_in
 from bidroute.search.conclusion import conclude
@@ -51,7 +52,8 @@ def speed_up(
     weight of the model changes.
 
     Args:
-        model: Any module with MLPs made of linear layers, or with stacks of attention blocks.
+        model: Any module with MLPs made of linear layers, with stacks of attention blocks, or with
+            the experts of a published MoE model.
         batches: At least two, of the shape and kind that you serve: tensors, tuples of positional
             arguments or dicts of keyword arguments. A few hundred samples are enough.
         max_loss: The share of the task's quality that may be lost.
@@ -61,7 +63,8 @@ def speed_up(
             `"text"` or `"generated"`. `"auto"` knows transformers' outputs. Any other tensor must
             pass as every kind that it could be.
         time_limit: Seconds. Fitting shrinks to suit them, and then the best setting so far stands.
-        routes: What to try. Each is a route, or a set of them, as `convert` takes it.
+        routes: What to try. Each is a route, or a set of them, as `convert` takes it. By default,
+            one of transformers' MoE models gets `"gates"` too.
         forward: `forward(model, batch)` runs any other kind of batch, or picks what must be kept.
         serve: `serve(model, batch)` is the call to time, if it is another, such as `generate`.
         answer: `answer(model, batch)` gives what to judge, if you go on from the output of
@@ -85,6 +88,8 @@ def speed_up(
     if len(data) < 2:
         raise ValueError("speed_up needs at least 2 batches, one to fit on and one to judge on.")
 
+    if routes is ROUTES and any(map(on_the_interface, model.modules())):
+        routes = "gates", *routes
     with evaluating(model.modules()):
         search = Search(model, data, trial, max_loss, clock, list(map(routes_named, routes)))
         with suppress(OutOfTime):

@@ -36,6 +36,7 @@ from bidroute.kernels.job import Gradients, Job, Needs
 READS_INT8 = READS_GATE = True
 DTYPES = torch.float32, torch.bfloat16
 _STORED = *DTYPES, torch.int8
+FEW_ITEMS = 16  # Up to so many go through `few`.
 # A matrix unit's tile is 32 rows high.
 _MATRIX_UNIT_ROWS = 32
 
@@ -63,7 +64,7 @@ def defers(job: Job) -> bool:
 def forward(job: Job, keep: bool) -> tuple[Tensor, list[Tensor]]:
     from bidroute.kernels.cpu import few, passes
 
-    if not keep and 0 < job.x.shape[0] <= few.MOST_ITEMS and (out := few.forward(job)) is not None:
+    if not keep and 0 < job.x.shape[0] <= FEW_ITEMS and (out := few.forward(job)) is not None:
         return out, []
     return passes.forward(job, keep)
 

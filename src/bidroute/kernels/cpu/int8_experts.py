@@ -33,6 +33,7 @@ from bidroute.kernels.cpu.matrices import (
     Matrix,
     Table,
     at,
+    clear,
     columns,
     copy,
     dense,
@@ -45,10 +46,9 @@ from bidroute.kernels.cpu.matrices import (
     picked,
     put,
     rows,
-    store,
 )
 from bidroute.kernels.cpu.slots import blocks_of
-from bidroute.kernels.cpu.vectors import LENGTH, Address, nowhere, splat
+from bidroute.kernels.cpu.vectors import Address, nowhere
 from bidroute.kernels.job import Parameters
 from bidroute.kernels.routing import Gate, TopK
 
@@ -179,9 +179,7 @@ def _down(
         return
     span = first * BLOCK, (stop - first) * BLOCK
     own = columns(sums, *span)
-    for item in range(own.height):
-        for column in range(0, own.width, LENGTH):
-            store(own, item, column, splat(0))
+    clear(own)
     for expert in range(experts.total):
         down = _later(experts.down, expert * experts.down_strips, expert * experts.down_scales)
         end = get(slots.edges, expert + 1)

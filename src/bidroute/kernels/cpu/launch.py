@@ -170,4 +170,6 @@ def _argument_types(function: Any) -> tuple[Any, ...]:
 
 def _numba_type(annotation: Any) -> Any:
     simple = {int: types.int64, bool: types.boolean, Address: pointer}
-    return simple.get(annotation) or types.NamedTuple(_argument_types(annotation), annotation)
+    return simple.get(annotation) or types.BaseTuple.from_types(
+        _argument_types(annotation), annotation
+    )

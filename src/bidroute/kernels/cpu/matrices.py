@@ -234,3 +234,10 @@ def number_at(m: Matrix, row: int, column: int) -> float:
     """One entry of a matrix of floats."""
     address = at(m, row, column)
     return vectors.read_real(address) if m.size == FLOAT32 else vectors.read_half(address)
+
+
+@inlined
+def clear(m: Matrix) -> None:
+    for row in range(m.height):
+        for column in range(0, m.width, LENGTH):
+            store(m, row, column, vectors.splat(0))

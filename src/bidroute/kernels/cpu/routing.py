@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bidroute.kernels.cpu import activations, crews
 from bidroute.kernels.cpu.activations import activate, exp
-from bidroute.kernels.cpu.launch import Share, Step, compiled, inlined
+from bidroute.kernels.cpu.launch import Share, Step, compiled, inlined, linked
 from bidroute.kernels.cpu.matrices import (
     ABSENT,
     FLOAT32,
@@ -37,7 +37,7 @@ from bidroute.kernels.cpu.vectors import (
     write_flag,
     write_real,
 )
-from bidroute.kernels.routing import MAX_LOG_BID, MIN_BID, Bidder, Rules, Weighting
+from bidroute.kernels.routing import MAX_LOG_BID, MIN_BID, Decider, Rules
 
 _SOFTMAX, _SIGMOID, _VALUE = range(3)
 _KINDS = {"softmax": _SOFTMAX, "sigmoid": _SIGMOID, "value": _VALUE}
@@ -57,27 +57,39 @@ class Auction(NamedTuple):
     most: int
 
 
-class _Out(NamedTuple):
+class Router(NamedTuple):
+    """A `Decider`. Its scale and slack are among the auction's numbers."""
+
+    hidden: Matrix
+    hidden_bias: Matrix
+    weight: Matrix
+    bias: Matrix
+    auction: Auction
+    kind: int
+    norm: int
+
+
+NO_ROUTER = (0,) * (4 * len(Matrix._fields) + len(Auction._fields) + 2)
+
+
+class Routing(NamedTuple):
+    """Each is dense, with a row for each item."""
+
     bids: Address
     won: Address
     weights: Address
 
 
 @Step
-def route(
-    share: Share,
-    x: Matrix,
-    hidden: Matrix,
-    hidden_bias: Matrix,
-    weight: Matrix,
-    bias: Matrix,
-    kind: int,
-    norm: int,
-    rules: Auction,
-    out: _Out,
-) -> None:
+def route(share: Share, x: Matrix, router: Router, out: Routing) -> None:
+    decide(x, router, out, share.scratch)
+
+
+@linked
+def decide(x: Matrix, router: Router, out: Routing, scratch: Address) -> None:
+    hidden, hidden_bias, weight, bias, rules, kind, norm = router
     count, numbers = weight.height, rules.numbers
-    units = dense(share.scratch, 1, hidden.height)
+    units = dense(scratch, 1, hidden.height)
     for item in range(x.height):
         features, won = rows(x, item, 1), out.won + item * count
         bids = dense(out.bids + item * count * FLOAT32, 1, count)
@@ -179,30 +191,35 @@ def leave_undecided(numbers: Address) -> None:
     write_real(numbers + _UNDECIDED, 1)
 
 
-def routed(
-    x: Tensor, bidder: Bidder, rules: Rules, weighting: Weighting
-) -> tuple[Tensor, Tensor, Tensor] | None:
+def routed(x: Tensor, decider: Decider) -> tuple[Tensor, Tensor, Tensor] | None:
     """The bids, the winners and their weights for `x` [items, dim], unless torch must decide."""
-    count, numbers = bidder.weight.shape[0], numbers_of(rules, weighting.scale, weighting.slack)
+    if (found := router_of(decider, x.shape[1])) is None:
+        return None
+    router, numbers, count, scratch = found
     bids = x.new_empty((x.shape[0], count), dtype=torch.float32)
     won, weights = torch.empty_like(bids, dtype=torch.bool), torch.empty_like(bids)
+    crews.run(
+        route, 1, 0, scratch, flat(x), router, (bids.data_ptr(), won.data_ptr(), weights.data_ptr())
+    )
+    return None if numbers[-1] else (bids, won, weights)
+
+
+def router_of(decider: Decider, dim: int) -> tuple[tuple[int, ...], array[float], int, int] | None:
+    """A flat `Router`, its numbers, its count of experts and its scratch, if it takes `dim`."""
+    bidder, rules, weighting = decider
     hidden, hidden_bias, weight, bias = [ABSENT if t is None else flat(t) for t in bidder[1:]]
+    count, numbers = weight.height, numbers_of(rules, weighting.scale, weighting.slack)
     widths = (hidden.width, hidden.height) if hidden.address else (weight.width, weight.width)
-    fits = widths == (x.shape[1], weight.width) and rules.boost.shape[0] == count >= rules.most
+    fits = widths == (dim, weight.width) and rules.boost.shape[0] == count >= rules.most
     if not fits or hidden_bias.width != hidden.height or bias.width not in (0, count):
         return None
-    layers = hidden, hidden_bias, weight, bias
-    out = bids.data_ptr(), won.data_ptr(), weights.data_ptr()
-    arguments = (
-        flat(x),
-        *layers,
-        _KINDS[bidder.kind],
-        weighting.norm,
-        auction_of(rules, numbers),
-        out,
+    rest = *auction_of(rules, numbers), _KINDS[bidder.kind], weighting.norm
+    return (
+        (*hidden, *hidden_bias, *weight, *bias, *rest),
+        numbers,
+        count,
+        FLOAT32 * (count + hidden.height),
     )
-    crews.run(route, 1, 0, FLOAT32 * (count + hidden.height), *arguments)
-    return None if numbers[-1] else (bids, won, weights)
 
 
 def numbers_of(rules: Rules, scale: float, slack: float) -> array[float]:

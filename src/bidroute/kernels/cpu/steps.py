@@ -12,6 +12,7 @@ from bidroute.kernels.cpu.matrices import (
     Matrix,
     Stack,
     at,
+    clear,
     columns,
     copy,
     dense,
@@ -220,9 +221,7 @@ def _outer_products(share: Share, left: Matrix, right: Matrix, out: Matrix) -> N
     if round_later:
         copy(sums, out, False)
     if left.height == 0:
-        for row in range(out.height):
-            for column in range(0, out.width, LENGTH):
-                store(out, row, column, splat(0))
+        clear(out)
 
 
 @inlined

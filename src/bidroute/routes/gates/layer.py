@@ -207,7 +207,11 @@ class PricedGate(AddedLayer):
 
     def _few(self, x: Tensor, index: Tensor, weights: Tensor) -> tuple[Tensor, Tensor] | None:
         """For a few tokens, `forward` in a kernel. A loser's number is one past the last."""
-        if self.training or not routing.suits(x, (weights,)) or x.shape[1] != self.dim:
+        if (
+            not routing.serving(self)
+            or not routing.suits(x, (weights,))
+            or x.shape[1:] != (self.dim,)
+        ):
             return None
         usual = index.dtype == torch.int64 and index.is_contiguous() and unobserved(index)
         if not usual or not index.shape == weights.shape == (x.shape[0], self.k):

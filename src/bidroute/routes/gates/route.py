@@ -22,6 +22,7 @@ class GateRoute(Route):
     """Lets the experts that a published MoE model's routers have chosen bid to run."""
 
     name, layer = "gates", PricedGate
+    screened = False  # It brings our kernels, which save time even if every bid wins.
 
     def find(self, task: Task) -> Layers:
         return _gates(task.model, task.names)
@@ -43,6 +44,9 @@ class GateRoute(Route):
     def fit(self, task: Task, layers: Layers) -> None:
         target = Market(task.model).check_budget("target_compute", task.target)
         fit(task.model, layers, self.sample(task), task.forward, target)
+
+    def first_budget(self, kind: str, items: float) -> float:
+        return 0.85
 
     def tune(self, task: Task, layers: Layers) -> None:
         raise ValueError('The route "gates" tunes no weights. Leave tune_steps out.')

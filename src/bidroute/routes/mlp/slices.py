@@ -31,6 +31,8 @@ class SlicedExperts(FeedForwardExperts):
         down_bias: [experts, out_dim], minus the constant that stands in for a skipped expert.
     """
 
+    only_a_job = True
+
     def __init__(
         self, sources: Sequence[nn.Module], hidden_dim: int, num_experts: int, activation: str
     ) -> None:
