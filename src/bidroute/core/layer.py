@@ -155,6 +155,10 @@ class RoutedLayer(Recorded):
         experts = (won * counted.new_tensor(self.usual_costs)).sum(-1)
         return Bill.counted(experts, 0 * counted, 0 * counted, counted * sum(self.usual_costs))
 
+    def even_cost(self, decision: Decision) -> float | None:
+        """What each expert cost in this call, if `spending` follows from that and the auction."""
+        return None
+
     def spending(self, decision: Decision, unit: float) -> Spending:
         """The demand of one call, in whole multiples of `unit` FLOPs, with no host sync."""
         (bids, won, _), auction = decision.routing, self.auction

@@ -131,6 +131,10 @@ class FeedForwardExperts(Experts):
             return int8.with_biases(self.up_bias, self.down_bias)
         return kernels.Parameters(self.up, self.down, self.up_bias, self.down_bias)
 
+    def as_they_lie(self) -> kernels.Parameters:
+        """The same, but a stack may be the matrix that it is a view of. Views are slow to make."""
+        return self.stacks()
+
     def _check(self, x: Tensor) -> None:
         if x.ndim < 2 or x.shape[-1] != self.dim:
             raise InputError(

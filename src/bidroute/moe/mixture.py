@@ -209,6 +209,10 @@ class MixtureOfExperts(RoutedLayer):
             router = self.meter.flops("router", self.router, Item.of(decision.details[1]))
         return bill(decision, self.meter, router, self.pool, self.shared)
 
+    def even_cost(self, decision: Decision) -> float | None:
+        own, full = self.meter.costs(Item.of(decision.details[0]))
+        return own[0] if len({*own, *full}) == 1 and own[0] else None
+
     def spending(self, decision: Decision, unit: float) -> Spending:
         return spending(decision, self.meter, self.auction, unit)
 

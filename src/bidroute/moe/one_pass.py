@@ -46,7 +46,7 @@ def one_pass(layer: MixtureOfExperts, x: Tensor) -> Tensor | None:
         or not is_usual(x, experts.kernel)
     ):
         return None
-    parameters = experts.stacks()
+    parameters = experts.as_they_lie()
     if not unobserved(*parameters) or (
         parameters.up_scale is None and parameters.up.dtype != x.dtype
     ):

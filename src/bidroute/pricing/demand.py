@@ -13,6 +13,7 @@ from torch import Tensor
 from bidroute.core.auction import MAX_PRICE
 from bidroute.core.context import Decision
 from bidroute.core.layer import RoutedLayer
+from bidroute.kernels import cpu
 from bidroute.pricing.market import Market
 
 # Demand is binned by log(limit / price). Bins are this fine at the price and widen with distance.
@@ -74,6 +75,8 @@ class Demand:
         """Count a decision, and return the experts' loads. Items with a NaN don't count."""
         self.calls += 1
         self.counts = self.counts.to(self.market.device)
+        if cpu.reads(decision.routing.bids) and (loads := self._fused(layer, decision)) is not None:
+            return loads
         spent, dense, fixed, limits, steps = layer.spending(decision, self.market.unit / _PARTS)
         sound = ~decision.routing.bids.detach().sum(-1).isnan()
         if decision.real is not None:
@@ -115,6 +118,33 @@ class Demand:
         )
         distances = (edges.abs().expm1() * _FINEST).copysign(edges)
         return Curve(distances + self._centre(), self._share(spent))
+
+    def _fused(self, layer: RoutedLayer, decision: Decision) -> Tensor | None:
+        """`add` as one kernel, for experts of one cost of which at most one must run."""
+        from bidroute.kernels.cpu import accounts
+
+        market, (bids, won, _), real = self.market, decision.routing, decision.real
+        cost, auction = layer.even_cost(decision), layer.auction if layer in market.rates else None
+        if cost is None or not self.counts.is_cpu:
+            return None
+        factors, scale, centre, fewest, experts = None, 1.0, 0.0, 0, layer.num_experts
+        if auction is not None:
+            if auction.min_experts > 1 or auction.max_experts < experts:
+                return None
+            factors, scale = (auction.boost + auction.tiebreak).exp_().float(), auction.bid_scale
+            centre, fewest = (
+                float(self._centre() + math.log(market.rates[layer])),
+                auction.min_experts,
+            )
+        tensors = bids.contiguous(), won.contiguous(), real if real is None else real.contiguous()
+        numbers = scale, centre, _FINEST, _BIN_WIDTH
+        bins, found = accounts.counts(*tensors, factors, numbers, fewest, _BINS)
+        *loads, items, tied = found.tolist()
+        fixed = sum(loads) if auction is None else fewest * items
+        totals = fixed, sum(loads), 0 if layer in market.nested else experts * items, tied
+        charge = round(cost / (market.unit / _PARTS))
+        self.counts.add_(torch.cat([bins, bins.new_tensor(totals)]), alpha=charge)
+        return found[:experts]
 
     def _share(self, counts: Tensor) -> Tensor:
         return counts.float() / self.counts[_DENSE].clamp(min=1)

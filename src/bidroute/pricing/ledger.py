@@ -27,7 +27,7 @@ from bidroute.core.context import Decision
 from bidroute.core.layer import RoutedLayer
 from bidroute.pricing.demand import Demand
 from bidroute.pricing.market import Market
-from bidroute.pricing.penalty import balance_term, compute_term, positive, z_term
+from bidroute.pricing.penalty import bids_term, z_term
 
 BALANCE_WEIGHT = 0.01
 # No one accumulates this many passes on purpose.
@@ -142,12 +142,8 @@ class Account:
     def term(self, decision: Decision, logits: Tensor | None) -> Tensor:
         bids, auction = decision.routing.bids, self.layer.auction
         term = bids.new_zeros(())
-        if self.balance_weight or self.compute_weight:
-            bids = positive(bids)
-        if self.balance_weight:
-            term = self.balance_weight * balance_term(bids, self.loads.to(bids.device, copy=True))
-        if self.compute_weight and auction is not None:
-            term = term + self.compute_weight * compute_term(auction, bids)
+        if self.balance_weight or (self.compute_weight and auction is not None):
+            term = bids_term(bids, self.loads, self.balance_weight, auction, self.compute_weight)
         if self.z_weight and logits is not None:
             term = term + self.z_weight * z_term(logits, decision.real)
         return term

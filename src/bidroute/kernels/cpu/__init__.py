@@ -16,6 +16,7 @@ matrix products, while their operands are in cache. From the bottom up:
     passes       forward and backward, as sequences of steps
     crews        threads and memory for a step with phases
     few          forward for a few items, as one step
+    accounts     a controller's penalty and demand
     routing      a router and its auction for a few items; `gates` for a published model's
 
 The files named `int8`, with `codes` and `attention`, are the kernels of the runtime "torch-int8".
@@ -30,12 +31,15 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from bidroute._utils.passes import unobserved
 from bidroute.kernels.cpu import threads  # noqa: F401  (It must see this process before any fork.)
+from bidroute.kernels.gpu import asynchronous
 from bidroute.kernels.job import Gradients, Job, Needs
 
 READS_INT8 = READS_GATE = True
 DTYPES = torch.float32, torch.bfloat16
 _STORED = *DTYPES, torch.int8
+_MANY_BIDS = 4096  # Fewer don't repay compiling a step for them.
 FEW_ITEMS = 16  # Up to so many go through `few`.
 # A matrix unit's tile is 32 rows high.
 _MATRIX_UNIT_ROWS = 32
@@ -86,3 +90,10 @@ def missing() -> str | None:
         warnings.warn(f"The fused CPU kernel is off: {reason}.", stacklevel=2)
         return reason
     return "NUMBA_DISABLE_JIT is set" if numba.config.DISABLE_JIT else None
+
+
+def reads(bids: Tensor) -> bool:
+    """Whether `accounts` can take these bids [items, experts] now."""
+    if torch.compiler.is_compiling() or not unobserved(bids) or asynchronous(bids):
+        return False
+    return bids.dtype == torch.float32 and bids.numel() >= _MANY_BIDS and missing() is None

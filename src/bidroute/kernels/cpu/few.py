@@ -147,7 +147,8 @@ def _run(
 ) -> Tensor | None:
     """None unless the `parameters` are those of `count` experts for `x`, and need no copy."""
     up, down, up_bias, down_bias, up_scale, down_scale, gate = parameters
-    rows, activation, (_, outputs, units) = flat(x), ACTIVATIONS[name], down.shape
+    rows, activation, (outputs, units) = flat(x), ACTIVATIONS[name], down.shape[-2:]
+    units = units if down.ndim == 3 else units // count
     items, features, width = rows.height, rows.width, units * (1 + activation.gated)
     value = _linear(up, (count, width if gate is None else units, features), up_scale)
     parts = (
@@ -184,27 +185,36 @@ def _run(
 
 
 def _linear(weights: Tensor, shape: tuple[int, int, int], scale: Tensor | None) -> tuple[int, ...]:
-    """[experts, outputs, inputs] as a flat `Stack` of right operands. Empty if it cannot be one."""
+    """[experts, outputs, inputs] as a flat `Stack` of right operands. Empty if it cannot be one.
+
+    `weights` may be one matrix, in which the experts' lie below or beside each other.
+    """
+    (count, outputs, inputs), own, size = shape, weights.shape, weights.itemsize
     typed = weights.dtype in DTYPES if scale is None else weights.dtype == torch.int8
-    if weights.shape != shape or not typed or not weights.is_cpu or min(shape[1:]) < 2:
+    if not typed or not weights.is_cpu or min(outputs, inputs) < 2:
         return ()
-    (_, outputs, inputs), (spacing, row, column), size = shape, weights.stride(), weights.itemsize
-    stack = (
-        weights.const_data_ptr(),
-        inputs,
-        outputs,
-        column * size,
-        row * size,
-        size,
-        0,
-        spacing * size,
-    )
-    return stack if 1 in (row, column) else ()
+    *_, row, column = strides = weights.stride()
+    if own == shape:
+        spacing = strides[0]
+    elif own == (count * outputs, inputs):
+        spacing = outputs * row
+    elif own == (outputs, count * inputs):
+        spacing = inputs * column
+    else:
+        return ()
+    stack = weights.const_data_ptr(), inputs, outputs, column * size, row * size, size, 0
+    return (*stack, spacing * size) if 1 in (row, column) else ()
 
 
 def _rows(t: Tensor | None, height: int, width: int) -> tuple[int, ...]:
     """A `Matrix`. Empty if `t` isn't a dense one of this shape."""
     if t is None:
         return ABSENT
-    fits = t.shape == (height, width) and t.dtype in DTYPES and t.is_cpu and t.is_contiguous()
-    return flat(t) if fits else ()
+    fits = (
+        t.shape in ((height, width), (height * width,))
+        and t.dtype in DTYPES
+        and t.is_cpu
+        and t.is_contiguous()
+    )
+    size = t.itemsize
+    return (t.const_data_ptr(), height, width, width * size, size, size, 0) if fits else ()

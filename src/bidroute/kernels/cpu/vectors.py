@@ -29,6 +29,7 @@ _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 _FLOAT = ir.FloatType()
 _BFLOAT = type("BFloat", (ir.Type,), {"_to_string": lambda _: "bfloat"})()  # llvmlite has none.
 _FLOATS, _BITS, _HALVES = (ir.VectorType(each, LENGTH) for each in (_FLOAT, _I32, _I16))
+_ROOT_OF_HALF = 0x3F3504F3  # as the bits of a float32
 _FUSABLE = ["contract"]  # A product and a sum may become one instruction.
 
 
@@ -114,6 +115,19 @@ def highest(b: Builder, v: Value) -> Value:
 def as_exponent(b: Builder, v: Value) -> Value:
     """The float whose exponent field holds the lowest bits of `v`."""
     return b.bitcast(b.shl(b.bitcast(v, _BITS), _BITS(23)), _FLOATS)
+
+
+@instruction(vector(vector))
+def nearest_exponent(b: Builder, v: Value) -> Value:
+    """The power of two that a positive `v` is nearest to, by their ratio."""
+    return b.sitofp(b.ashr(b.sub(b.bitcast(v, _BITS), _BITS(_ROOT_OF_HALF)), _BITS(23)), _FLOATS)
+
+
+@instruction(vector(vector))
+def without_exponent(b: Builder, v: Value) -> Value:
+    """`v` over that power."""
+    fraction = b.and_(b.sub(b.bitcast(v, _BITS), _BITS(_ROOT_OF_HALF)), _BITS(2**23 - 1))
+    return b.bitcast(b.add(fraction, _BITS(_ROOT_OF_HALF)), _FLOATS)
 
 
 # bfloat16 is the upper half of a float32. A "pair" is two of them in the place of one float32.

@@ -187,8 +187,9 @@ class SplitMLP(AddedLayer, MixtureOfExperts):
         if hidden.shape[-1] == 0 and self._inputs.values:
             out: Tensor = self(self._inputs.values.pop())
             own, total = getattr(down, "bias", None), self.experts.offsets.sum(0)
-            bias = (-total if own is None else own - total).to(out.dtype)
-            return out + bias if torch.is_grad_enabled() else out.add_(bias)
+            lacking = total if own is None else total - own
+            lacking = lacking if lacking.dtype == out.dtype else lacking.to(out.dtype)
+            return out - lacking if torch.is_grad_enabled() else out.sub_(lacking)
         if len(self.needs) in self._followed and self._is_wrapped(-1):
             return forward(hidden)
         if not self._inputs.values and (hidden.shape[-1] == 0 or recomputing()):

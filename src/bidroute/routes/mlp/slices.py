@@ -162,6 +162,16 @@ class SlicedExperts(FeedForwardExperts):
             return stacks
         return self._sliced(weights, biases, self.offsets)
 
+    def as_they_lie(self) -> kernels.Parameters:
+        weights, biases = self._weights()
+        plain = self.compact and all(type(each) is nn.Linear for each in self.sources)
+        if not plain or (len(weights) > 2 and (biases[0] is not None or biases[1] is not None)):
+            return self.stacks()
+        *gate, up, down = weights
+        if up.shape[0] > self.hidden:  # It holds the gate too.
+            return self.stacks()
+        return kernels.Parameters(up, down, biases[0], self.offsets, None, None, *gate)
+
     def _weights(self) -> tuple[list[Any], list[Any]]:
         return [m.weight for m in self.sources], [getattr(m, "bias", None) for m in self.sources]
 
