@@ -136,7 +136,9 @@ def deployed(model: Static) -> Static:
 
 
 @torch.inference_mode()
-def milliseconds(models: dict[str, nn.Module], images: Tensor, batch: int) -> dict[str, float]:
+def milliseconds(
+    models: dict[str, nn.Module], images: Tensor, batch: int, seconds: float = 40
+) -> dict[str, float]:
     """Each model's mean time for a batch. A mean, since few images are dear."""
     calls = TIMED_CALLS[batch]
 
@@ -145,7 +147,7 @@ def milliseconds(models: dict[str, nn.Module], images: Tensor, batch: int) -> di
 
     rivals = {name: lambda x, m=model: [m(each) for each in x] for name, model in models.items()}
     # oneDNN compiles a kernel for each new number of images, so the warm-up is long.
-    times = interleaved(rivals, draw, seconds=40, warm_up=20)
+    times = interleaved(rivals, draw, seconds=seconds, warm_up=int(seconds) // 2)
     return {name: ms / calls for name, ms in times.items()}
 
 

@@ -70,12 +70,16 @@ class BidNet(Static):
         experts = [tower(trunk, width, classes) for width in towers]
         self.towers = MixtureOfExperts(experts, router, example_input=torch.zeros(1, trunk, 16, 16))
 
-    def forward(self, images: Tensor) -> Tensor:
+    def first_look(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """What every image gets: its features, the first guess, and what the router sees."""
         features = self.features(images)
         guess = self.head(features)
         # The router sees which classes the first guess wavers between, and how much.
         odds = guess.detach().float().softmax(-1)
-        doubts = torch.cat([odds, odds.sort(-1).values], dim=-1)
+        return features, guess, torch.cat([odds, odds.sort(-1).values], dim=-1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features, guess, doubts = self.first_look(images)
         second_look, routing = self.towers(features, route_on=doubts, return_routing=True)
         return (guess + second_look) / (1 + routing.weights.sum(-1, keepdim=True))
 

@@ -10,6 +10,7 @@ from bidroute._utils.probes import evaluating, probe
 from bidroute._utils.rejections import InputError
 from bidroute._utils.tensors import linear_dtype
 from bidroute.experts.base import Experts
+from bidroute.kernels.routing import serving
 
 
 class ExpertList(nn.ModuleList, Experts):
@@ -38,6 +39,8 @@ class ExpertList(nn.ModuleList, Experts):
         self, x: Tensor, won: Tensor, weights: Tensor, max_winners: int | None = None
     ) -> Tensor:
         """Run `x` [items, ...] through the experts that it `won` [items, experts]."""
+        if x.shape[0] == 1 and x.is_floating_point() and serving(self):
+            return self._one(x, won, weights)
         counts = won.sum(0).tolist()
         winners = won.T.nonzero()[:, 1].split(counts) if any(counts) else ()
         idle: list[Tensor] = []
@@ -52,9 +55,7 @@ class ExpertList(nn.ModuleList, Experts):
             results.append((items, y, weights[:, index].index_select(0, items)))
 
         if shape is None:
-            if x.shape[1:] not in self._output_shapes:
-                self.measure(x.new_zeros(1, *x.shape[1:]))
-            shape = self._output_shapes[x.shape[1:]]
+            shape = self._output_shape(x)
             idle += x, weights
         like = x if x.is_floating_point() else results[0][1] if results else weights
         out = zeros_from(idle, (len(x), *shape), linear_dtype(like), x.device)
@@ -63,6 +64,24 @@ class ExpertList(nn.ModuleList, Experts):
                 0, items, y.to(out.dtype) * weight.to(out.dtype).view(-1, *[1] * len(shape))
             )
         return out
+
+    def _one(self, x: Tensor, won: Tensor, weights: Tensor) -> Tensor:
+        """`forward` for one item and no gradient, with nothing to gather or to scatter."""
+        out, ((wins,), (factors,)) = None, (won.tolist(), weights.tolist())
+        for index, expert in enumerate(self):
+            if wins[index]:
+                y = _call(expert, x.clone())  # An expert may write to its input.
+                shape = _checked_shape(index, y, 1, None if out is None else out.shape[1:])
+                out = x.new_zeros((1, *shape), dtype=linear_dtype(x)) if out is None else out
+                out.add_(y.to(out.dtype), alpha=factors[index])
+        return (
+            x.new_zeros((1, *self._output_shape(x)), dtype=linear_dtype(x)) if out is None else out
+        )
+
+    def _output_shape(self, x: Tensor) -> torch.Size:
+        if x.shape[1:] not in self._output_shapes:
+            self.measure(x.new_zeros(1, *x.shape[1:]))
+        return self._output_shapes[x.shape[1:]]
 
 
 def zeros_from(
