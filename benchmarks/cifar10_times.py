@@ -7,8 +7,8 @@ around which `cifar10.py` finds an accuracy of 91%.
 """
 
 import copy
+import tempfile
 from collections.abc import Callable
-from typing import Any
 
 import onnxruntime
 import torch
@@ -17,51 +17,17 @@ from jsonargparse import auto_cli
 from timing import hardware, table
 from torch import Tensor, nn
 
-import bidroute
+import bidroute.onnx
 from bidroute.onnx.session import session_options
 
 CLASSES = 10
 
 
-class Method(nn.Module):
-    def __init__(self, module: nn.Module, name: str) -> None:
-        super().__init__()
-        self.module, self.name = module, name
-
-    def forward(self, x: Tensor) -> Any:
-        return getattr(self.module, self.name)(x)
-
-
-def exported(module: nn.Module, name: str, x: Tensor) -> Callable[[Tensor], Any]:
-    """A method of `module` in ONNX Runtime, for any number of samples like `x`."""
-    shapes = [{0: torch.export.Dim.DYNAMIC}]
-    program = torch.onnx.export(
-        Method(module, name).eval(), (x,), dynamic_shapes=shapes, verbose=False
-    )
-    session = onnxruntime.InferenceSession(
-        program.model_proto.SerializeToString(), session_options()
-    )
-    (argument,) = (each.name for each in session.get_inputs())
-
-    def run(x: Tensor) -> Any:
-        outputs = [*map(torch.from_numpy, session.run(None, {argument: x.numpy()}))]
-        return outputs if outputs[1:] else outputs[0]
-
-    return run
-
-
-@torch.no_grad()
-def in_onnx(model: Static, images: Tensor) -> Static:
-    """Each stretch without routing is a graph. BidNet's layer chooses among its towers' graphs."""
-    twin = copy.deepcopy(model).float()
-    if isinstance(twin, BidNet):
-        features = twin.features(images).contiguous()
-        twin.first_look = exported(twin, "first_look", images)
-        for expert in twin.towers.experts:
-            expert.forward = exported(expert, "forward", features)
-    else:
-        twin.forward = exported(twin, "forward", images)
-    return twin
+def in_onnx(model: nn.Module, images: Tensor) -> Callable[[Tensor], Tensor]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = bidroute.onnx.export(copy.deepcopy(model).float(), images, f"{folder}/model.onnx")
+        session = onnxruntime.InferenceSession(path, session_options())
+    return lambda x: torch.from_numpy(session.run(None, {"input": x.numpy()})[0])
 
 
 def main(
@@ -91,7 +57,7 @@ def main(
     with torch.no_grad(), bidroute.track(routed) as usage:
         expected = routed(images)
     rivals = {(name, "torch"): model for name, model in models.items()}
-    rivals |= {(name, "onnx"): in_onnx(model, images[:4]) for name, model in models.items()}
+    rivals |= {(name, "onnx"): in_onnx(model, images[:64]) for name, model in models.items()}
     with torch.no_grad():
         if (rivals["BidNet", "onnx"](images) - expected).norm() > 0.05 * expected.norm():
             raise RuntimeError("BidNet in ONNX Runtime disagrees with itself in PyTorch")

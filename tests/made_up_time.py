@@ -11,6 +11,7 @@ from torch import nn
 def clock(monkeypatch):
     """It advances by `rate` seconds for a multiply-add, and by `overhead` for a call of experts."""
     from bidroute import FeedForwardExperts
+    from bidroute.experts.int8 import on_the_interface
     from bidroute.runtimes import entrances
     from bidroute.search.trial import checked_runtimes
 
@@ -26,6 +27,9 @@ def clock(monkeypatch):
         elif isinstance(module, FeedForwardExperts):
             each = module.measure(args[0].new_empty(1, module.dim))[0] / 2
             clock.time += rate * int(args[1].sum()) * each + clock.overhead(module)
+        elif on_the_interface(module):  # transformers' own kernels take twice as long as ours.
+            slowness = 1 if module.config._experts_implementation == "bidroute" else 2
+            clock.time += rate * slowness * args[1].numel() * 3 * module.down_proj[0].numel()
 
     advance.__module__ = "bidroute.clock"  # Or it would count as a look inside the model.
 

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 from transformers import BatchEncoding
 
 import bidroute
+from bidroute import BiddingRouter, MixtureOfExperts
 from bidroute.onnx import Session, export, files
 from bidroute.onnx.settings import hurried
 from bidroute.onnx.shapes import free_sizes
@@ -260,3 +261,17 @@ def test_torchs_encoder_exports_with_padding(tmp_path):
 def test_a_shared_weight_is_quantised_once(shape, tmp_path):
     model, x = nn.Sequential(*[nn.Linear(128, 128)] * 4), torch.randn(*shape, 128)
     assert export(model, x, tmp_path / "m.onnx", int8=True).stat().st_size < 2 * 128 * 128
+
+
+def test_a_list_of_experts_runs_only_its_winners_at_any_budget(tmp_path):
+    def tower(width):
+        return nn.Sequential(nn.Conv2d(3, width, 3), nn.BatchNorm2d(width), nn.Conv2d(width, 2, 1))
+
+    pool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    router, x = BiddingRouter(3, 2, min_experts=0), torch.randn(64, 3, 8, 8)
+    layer = MixtureOfExperts([tower(4), tower(9)], router, pool=pool, example_input=x).eval()
+    bidroute.calibrate(layer, [x])
+    session = Session(export(layer, x, tmp_path / "model.onnx", budget_input=True))
+    for compute, batch in (0, x), (0.4, x), (0.4, x[:1]), (1, x[:3]):
+        with torch.no_grad(), bidroute.budget(layer, compute):
+            assert_close(session(batch, compute), layer(batch))

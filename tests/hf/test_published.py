@@ -61,3 +61,19 @@ def test_a_swapped_model_computes_what_it_did_and_has_a_dial(kind):
             logits = model(**batch).logits
         assert usage.compute == pytest.approx(budget, rel=0.05)
         assert torch.equal(restore(fresh, model.state_dict()).eval()(**batch).logits, logits)
+
+
+@pytest.mark.own_device
+@pytest.mark.filterwarnings("ignore:.*lower k")
+def test_speed_up_gives_a_published_model_our_kernel_and_searches_its_dial(clock, tmp_path):
+    model = tiny("granitemoe", num_hidden_layers=2, num_local_experts=64).eval()
+    batches = list(torch.randint(3, 60, (12, 2, 32)))
+    report = bidroute.report(bidroute.speed_up(model, batches, max_loss=0.05))
+    assert report.chosen.routes == ("gates",)
+    # The budgets are fine enough for a dial that ends at 4 of 64 experts.
+    computes = {row.compute for row in report.rows if row.routes == ("gates",)}
+    assert max(computes) == pytest.approx(4 / 64)
+    assert len({each for each in computes if each > 2 / 64}) > 2
+    model.save_pretrained(tmp_path)
+    loaded = bidroute.hf.from_pretrained(tmp_path)
+    assert_close(loaded(batches[0]).logits, model(batches[0]).logits)

@@ -10,7 +10,16 @@ from builders import DIM, make_layer, make_stack, mlp
 from torch import nn
 from torch.testing import assert_close
 
-from bidroute import BiddingRouter, TopKRouter, bind_mask, budget, calibrate, convert, track
+from bidroute import (
+    BiddingRouter,
+    MixtureOfExperts,
+    TopKRouter,
+    bind_mask,
+    budget,
+    calibrate,
+    convert,
+    track,
+)
 
 pytestmark = pytest.mark.own_device
 FREE = dict.fromkeys([0, 1], torch.export.Dim.DYNAMIC)
@@ -190,9 +199,19 @@ def test_an_exported_program_holds_more_rounds_for_a_long_padded_input():
         assert_close(exported(**(inputs := batch(lengths))), model(**inputs))
 
 
-def test_a_list_of_modules_is_refused():
-    with pytest.raises(NotImplementedError, match="list of modules as experts cannot be exported"):
-        torch.export.export(make_layer(experts="modules").eval(), (torch.randn(4, DIM),))
+def test_a_list_of_modules_keeps_its_routing():
+    layer = make_layer(experts="modules").eval()
+    exported = torch.export.export(layer, (torch.randn(4, DIM),), dynamic_shapes=[{0: FREE[0]}])
+    for items in 2, 50:
+        x = torch.randn(items, DIM)
+        assert_close(exported.module()(x), layer(x))
+
+
+def test_a_list_of_modules_needs_items_of_a_known_shape():
+    experts = [nn.Conv1d(2, 2, 3), nn.Conv1d(2, 2, 3)]
+    layer = MixtureOfExperts(experts, BiddingRouter(4, 2), costs=[1, 2]).eval()
+    with pytest.raises(NotImplementedError, match="example_input"):
+        torch.export.export(layer, (torch.randn(3, 2, 9),), {"route_on": torch.randn(3, 4)})
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

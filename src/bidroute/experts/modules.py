@@ -1,11 +1,15 @@
 """Any modules as experts."""
 
 from collections.abc import Iterable
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 
+from bidroute._torch import assume
 from bidroute._utils.probes import evaluating, probe
 from bidroute._utils.rejections import InputError
 from bidroute._utils.tensors import linear_dtype
@@ -39,7 +43,9 @@ class ExpertList(nn.ModuleList, Experts):
         self, x: Tensor, won: Tensor, weights: Tensor, max_winners: int | None = None
     ) -> Tensor:
         """Run `x` [items, ...] through the experts that it `won` [items, experts]."""
-        if x.shape[0] == 1 and x.is_floating_point() and serving(self):
+        if is_exporting():
+            return self._exported(x, won, weights)
+        if serving(self) and x.shape[0] == 1 and x.is_floating_point():
             return self._one(x, won, weights)
         counts = won.sum(0).tolist()
         winners = won.T.nonzero()[:, 1].split(counts) if any(counts) else ()
@@ -78,10 +84,55 @@ class ExpertList(nn.ModuleList, Experts):
             x.new_zeros((1, *self._output_shape(x)), dtype=linear_dtype(x)) if out is None else out
         )
 
+    def _exported(self, x: Tensor, won: Tensor, weights: Tensor) -> Tensor:
+        """`forward` as a graph, with a branch around each expert."""
+        fixed = all(isinstance(size, int) for size in x.shape[1:])
+        if not fixed or (shape := self._output_shapes.get(x.shape[1:])) is None:
+            raise NotImplementedError(
+                "An export of a list of experts needs items of a fixed shape that it has seen, and "
+                f"got {list(x.shape[1:])}. Give the layer an example_input of that shape."
+            )
+        out = x.new_zeros(
+            (x.shape[0], *shape), dtype=linear_dtype(x if x.is_floating_point() else weights)
+        )
+        for index, expert in enumerate(self):
+            wins, state = (
+                won[:, index],
+                dict(chain(expert.named_parameters(), expert.named_buffers())),
+            )
+            operands = out, x, wins, weights[:, index], *state.values()
+            (out,) = torch.cond(
+                wins.any(), partial(_adding, expert, list(state)), _unchanged, operands
+            )
+        return out
+
     def _output_shape(self, x: Tensor) -> torch.Size:
         if x.shape[1:] not in self._output_shapes:
             self.measure(x.new_zeros(1, *x.shape[1:]))
         return self._output_shapes[x.shape[1:]]
+
+
+def _adding(
+    expert: nn.Module,
+    names: list[str],
+    out: Tensor,
+    x: Tensor,
+    wins: Tensor,
+    weights: Tensor,
+    *state: Tensor,
+) -> tuple[Tensor]:
+    """A branch sees only its arguments, so they hold the expert's `state`, by these `names`."""
+    items = wins.nonzero()[:, 0]
+    assume(items.shape[0] > 0)
+    y = torch.func.functional_call(
+        expert, dict(zip(names, state, strict=True)), x.index_select(0, items)
+    )
+    factors = weights.index_select(0, items).to(out.dtype).view(-1, *[1] * (out.ndim - 1))
+    return (out.index_add(0, items, y.to(out.dtype) * factors),)
+
+
+def _unchanged(out: Tensor, *_: Tensor) -> tuple[Tensor]:
+    return (out.clone(),)
 
 
 def zeros_from(

@@ -113,12 +113,13 @@ class CostMeter:
             return self._remembered("experts", experts, item, partial(_measure, experts))
         fixed = not is_exporting() or all(isinstance(size, int) for size in item.shape)
         known = self._measured.get(("experts", item)) if fixed else None
-        if known is None and is_exporting():
+        listed = isinstance(experts, ExpertList)
+        if is_exporting() and (known is None or (listed and known[0] != structure_of(experts))):
             raise NotImplementedError(
                 f"An export cannot measure costs, here for items of shape {list(item.shape)}. Call "
                 "the model once before it, with items of that fixed shape, or pass costs."
             )
-        if known is None or isinstance(experts, ExpertList):  # whose forward breaks the graph too
+        if known is None or (listed and not is_exporting()):  # Its forward breaks the graph too.
             known = [], torch.compiler.disable(self.counted)(item)
         costs: Costs = known[1]
         return costs

@@ -22,18 +22,13 @@ from bidroute.core.auction import Terms
 from bidroute.core.context import Decision
 from bidroute.core.layer import Bill, RoutedLayer, Spending
 from bidroute.core.selection import revive
-from bidroute.experts import ExpertList, Experts
+from bidroute.experts import Experts
 from bidroute.experts.modules import zeros_from
 from bidroute.kernels import asynchronous
 from bidroute.moe.arguments import REMEDY, as_experts, given_costs, items_of, usual_item
 from bidroute.moe.costs import CostMeter, Item, Timed, bill, spending
 from bidroute.moe.one_pass import one_pass
 from bidroute.routers import Auction, Router, Routing
-
-_NO_EXPORT = (
-    "A list of modules as experts cannot be exported, since Python decides which of them to call. "
-    "Use FeedForwardExperts."
-)
 
 
 class MixtureOfExperts(RoutedLayer):
@@ -301,8 +296,6 @@ class MixtureOfExperts(RoutedLayer):
         mask: Tensor | None,
     ) -> tuple[Tensor, Routing]:
         refuse_recording()
-        if is_exporting() and isinstance(self.meter.inner, ExpertList):
-            raise NotImplementedError(_NO_EXPORT)
         if route_on is None:
             route_on = x if self.pool is None else self.pool(x)
         shape = self._item_shape(x, route_on)

@@ -39,7 +39,8 @@ def groups_of(inputs: list[Tensor]) -> list[frozenset[Place]]:
     """Sets of equal sizes, which may have to change together, as those of ids and their mask do."""
     groups: dict[object, set[Place]] = defaultdict(set)
     for index, tensor in enumerate(inputs):
-        image = tensor.ndim > 3 and tensor.is_floating_point()  # whose size is kept
+        pixels = tensor.is_floating_point() or tensor.dtype == torch.uint8
+        image = tensor.ndim > 3 and pixels  # whose size is kept
         for dim, size in enumerate(tensor.shape[:1] if image else tensor.shape):
             # But a batch may be as large as a length, or either as large as the features.
             features = tensor.is_floating_point() and dim == tensor.ndim - 1
