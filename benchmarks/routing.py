@@ -22,7 +22,7 @@ import bidroute
 from bidroute._utils.probes import count_flops
 
 
-def workloads(task: Task, alone: bool) -> dict[str, tuple[Run, list[Batch]]]:
+def workloads(task: Task) -> dict[str, tuple[Run, list[Batch]]]:
     """What is timed. Batches are sorted, so that skipping padding is no part of the gain."""
     title, (run, batches) = next(iter(task.timed.items()))
     found = dict(task.timed)
@@ -34,13 +34,11 @@ def workloads(task: Task, alone: bool) -> dict[str, tuple[Run, list[Batch]]]:
         del found[title]
     if "attention_mask" in batches[0]:
         found["batch 1"] = run, singles(batches)
-    return {"batch 1": found["batch 1"]} if alone and "batch 1" in found else found
+    return found
 
 
 @torch.no_grad()
-def measure(
-    task: Task, models: dict[str, nn.Module], alone: bool, seconds: float
-) -> list[dict[str, Any]]:
+def measure(task: Task, models: dict[str, nn.Module], seconds: float) -> list[dict[str, Any]]:
     """A row for each model. The first is what the others' loss and gain are measured against."""
     rows: dict[str, dict[str, Any]] = {name: {"model": name} for name in models}
     first = next(iter(models))
@@ -53,7 +51,7 @@ def measure(
             full, own = (next(iter(each.values())) for each in (scores[first], found))
             rows[name] |= {f"{key}, {title}": f"{value:.4g}" for key, value in found.items()}
             rows[name][f"loss on {title}, %"] = 100 * (1 - own / full)
-    for title, (run, batches) in workloads(task, alone).items():
+    for title, (run, batches) in workloads(task).items():
         calls = {name: partial(run, model) for name, model in models.items()}
         times = mean_milliseconds(calls, batches, seconds)
         some = spread(batches, 32 if title == "batch 1" else 4)
@@ -85,7 +83,7 @@ def main(
         data: The data set, likewise.
         split: "test", or "train" to judge on the end of the training data.
         samples: How many to judge on.
-        alone: Whether to search and time at batch 1.
+        alone: Whether to search at batch 1.
         options: For `speed_up`, such as '{"routes": ["depth"], "runtime": "torch-int8"}'.
         computes: Other budgets to measure, besides the chosen one.
         seconds: How long to time each workload for.
@@ -106,7 +104,7 @@ def main(
         f"{chosen.route} at {compute:.2f} in {chosen.runtime}": at(loaded.model, compute)
         for compute in (1, chosen.compute, *computes)
     }
-    print(table(measure(loaded, models, alone, seconds)))
+    print(table(measure(loaded, models, seconds)))
 
 
 if __name__ == "__main__":
