@@ -53,10 +53,8 @@ class ShortMemory:
         self, named: dict[str, Any], states: Tensor
     ) -> tuple[_Distinct, AbstractContextManager[None]] | None:
         """The tokens to attend to, and the context in which any cache takes just those."""
-        block = self._block
-        if block.module.training or torch.is_grad_enabled() or not at_hand(states):
-            return None
-        if block.gives_attentions(named) or block.watched:
+        learning = self._block.module.training or torch.is_grad_enabled()
+        if learning or self._block.gives_attentions(named) or not at_hand(states):
             return None
         caches = (getattr(each, "cross_attention_cache", None) for each in named.values())
         if (cache := next((each for each in caches if each is not None), None)) is None:
@@ -72,6 +70,8 @@ class ShortMemory:
         return (found, opened(cache, self._index, found.owners)) if found else None
 
     def _distinct(self, states: Tensor) -> _Distinct | None:
+        if self._block.watched:
+            return None
         if states not in _KNOWN or not self._index:
             _KNOWN[states] = _distinct(states)
         found: _Distinct | None = _KNOWN[states]

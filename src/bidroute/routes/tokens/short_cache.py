@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import LongTensor, Tensor
 from transformers import DynamicCache, DynamicLayer
 
@@ -46,8 +47,10 @@ class ShortLayer(DynamicLayer):
             super().reorder_cache(beam_idx)
 
     def _spread(self, short: Tensor) -> Tensor:
-        _, heads, _, dim = short.shape
-        return short.gather(2, self.owners[:, None, :, None].expand(-1, heads, -1, dim))
+        """It copies whole rows, which is several times as fast as `gather`."""
+        samples, heads, count, dim = short.shape
+        rows = count * torch.arange(samples * heads).view(samples, heads, 1) + self.owners[:, None]
+        return short.reshape(-1, dim).index_select(0, rows.flatten()).view(samples, heads, -1, dim)
 
 
 def is_plain(cache: Any) -> bool:
