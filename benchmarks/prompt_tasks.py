@@ -16,9 +16,9 @@ PROMPT, FOLLOWING = 512, 32  # tokens
 
 
 def first_token(model: nn.Module, batch: Batch) -> Any:
-    """The first step of `generate`."""
+    """The first step of `generate`. A lone token needs no cache."""
     prompt = {name: t for name, t in batch.items() if name != "following"}
-    return model(**prompt, logits_to_keep=1, use_cache=True)
+    return model(**prompt, logits_to_keep=1, use_cache=batch["following"].shape[1] > 1)
 
 
 def continued(model: nn.Module, batch: Batch) -> Batch:

@@ -49,6 +49,8 @@ def examine(architecture: str, **options: Any) -> Result:
     options |= {"target_compute": 0.5, "steps": 2, "num_experts": 6}
     if options.get("route") == "tokens":
         options["target_compute"] = 0.7  # A prompt's last tokens stay, and these have only 12.
+        if _fills_a_cache(stock, batch):
+            batch = batch | {"use_cache": False}
         if "logits_to_keep" in arguments_of(stock.forward):
             batch = batch | {"logits_to_keep": 1}
     try:
@@ -64,6 +66,11 @@ def examine(architecture: str, **options: Any) -> Result:
     if failed:
         return Result("different", ", ".join(failed))
     return Result("same", f"{len(masks)} layers skip {sides} padding")
+
+
+@torch.no_grad()
+def _fills_a_cache(model: nn.Module, batch: Batch) -> bool:
+    return getattr(model(**batch), "cache", None) is not None
 
 
 def _convert(model: nn.Module, batch: Batch, options: dict[str, Any]) -> None:

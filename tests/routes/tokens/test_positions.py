@@ -14,11 +14,10 @@ from torch.testing import assert_close
 
 import bidroute
 from bidroute import convert, fixed_counts, restore, set_compute, track
-from bidroute.hf.recorder import forward_for, recording, written_logits
 
 CLOSE = {"atol": 3e-4, "rtol": 3e-4}
 IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-LLAMA = TEXT | IDS | {"num_key_value_heads": 1}
+LLAMA = TEXT | IDS | {"num_key_value_heads": 1, "use_cache": False}
 LENGTHS = [24, 9, 17, 23]
 
 
@@ -150,6 +149,7 @@ def test_class_and_register_tokens_stay():
     [
         {},
         {"logits_to_keep": 5},
+        {"logits_to_keep": 1, "use_cache": True},
         {"logits_to_keep": torch.tensor([3])},
         {"logits_to_keep": 1, "output_hidden_states": True},
     ],
@@ -185,23 +185,20 @@ def test_a_bare_causal_model_gives_only_its_last_token():
     assert tokens[0, :-1].isnan().all()
 
 
+def test_a_stack_that_fills_a_cache_is_refused():
+    batch = prompts(logits_to_keep=1, use_cache=True)
+    with pytest.raises(ValueError, match="its blocks fill a cache"):
+        convert(pair("llama")[0], [batch], target_compute=0.7, route="tokens")
+
+
 @pytest.mark.parametrize("name", ["llama", "windowed"])
-def test_a_short_prompt_fills_the_cache_as_copies_of_the_carriers_would(name):
-    stock, model, _ = pair(name)
-    batch, options = prompts(), {"max_new_tokens": 4, "do_sample": False, "num_beams": 2}
-    options |= {"output_logits": True, "return_dict_in_generate": True}
-
-    def logits(model):
-        return torch.stack(model.generate(**batch, **options).logits)
-
-    short, expected = logits(model), logits(stock)
-    assert not torch.allclose(short, expected, **CLOSE)
-    with bidroute.budget(model, 1):
-        assert_close(logits(model), expected, **CLOSE)
+def test_a_hook_in_a_causal_block_changes_no_answer(name):
+    _, model, batch = pair(name)
+    expected = answer(model, batch)
     for layer in model.model.layers:
         layer.mlp.register_forward_hook(lambda *_: None)
     with pytest.warns(UserWarning, match="a hook"):
-        assert_close(logits(model), short, **CLOSE)
+        assert_close(answer(model, batch), expected, **CLOSE)
 
 
 def test_documents_that_lie_end_to_end_are_not_joined():
@@ -218,15 +215,3 @@ def test_a_graph_gives_the_same(name):
     with torch.no_grad():
         compiled = torch.compile(model, backend="eager", fullgraph=True)
         assert_close(answer(compiled, batch), answer(model, batch), **CLOSE)
-
-
-def test_a_generation_is_fitted_on_in_two_passes_so_that_its_prompt_can_be_shortened():
-    model, batch = copy.deepcopy(_pair("llama")[0]), prompts()
-    with recording(model) as calls:
-        model.generate(**batch, max_new_tokens=4, do_sample=False)
-    forward = forward_for(model, calls[0])
-    assert_close(forward(model, calls[0]), written_logits(model, calls[0]), **CLOSE)
-    convert(model, calls, target_compute=0.8, steps=2, route="tokens", forward=forward)
-    with track(model) as usage:
-        model.generate(**batch, max_new_tokens=1)
-    assert usage.compute < 0.85

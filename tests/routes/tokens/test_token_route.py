@@ -257,7 +257,7 @@ def test_a_stack_that_does_not_qualify_is_left_with_its_reason(caplog):
     with caplog.at_level(logging.INFO, "bidroute"):
         convert(build(), [draw()], target_compute=0.8, steps=2, route="tokens")
     assert "model.encoder.layers (1 blocks)" in caplog.text
-    assert "left model.decoder.layers: its blocks hand on more than tokens" in caplog.text
+    assert "left model.decoder.layers: its blocks fill a cache" in caplog.text
 
 
 @pytest.mark.parametrize("fatal_call", [8, 20, 30])

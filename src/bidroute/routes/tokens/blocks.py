@@ -13,7 +13,6 @@ from bidroute._utils.wrappers import arguments_of, parts_of
 from bidroute.core.key_bias import KeyBias
 from bidroute.core.layer import RoutedLayer
 from bidroute.core.padding import HIDDEN, Side
-from bidroute.routes.tokens.cache import forget, is_cache
 from bidroute.routes.tokens.groups import at_hand
 from bidroute.routes.tokens.roles import SAMPLES, TOKENS, Places, Role, gathered
 
@@ -144,7 +143,6 @@ class Block:
                 if mode.heeded:
                     return result
                 self.folds_bias = False
-                forget(named)
             order = torch.arange(x.shape[1], device=x.device)[None]
             named = named | {name: _additive(_in_order(order), bias)}
         if bias is not None and bias.ndim < self.convention.mask_dims:
@@ -189,7 +187,7 @@ class Block:
         for name, value in named.items():
             if value is None or value is False or name == convention.mask:
                 continue
-            if convention.causal and (name == "is_causal" or is_cache(value)):
+            if convention.causal and name == "is_causal":
                 continue
             may_matter = name in self.names or (isinstance(value, Tensor) and value.ndim > 0)
             if name == "is_causal" or (may_matter and name not in known):

@@ -14,7 +14,6 @@ from bidroute.core.context import SamplePrices, at_prices
 from bidroute.core.layer import RoutedLayer
 from bidroute.core.masks import with_mask
 from bidroute.routes.tokens.blocks import Block
-from bidroute.routes.tokens.cache import Keys, fill, is_cache, standing_in
 from bidroute.routes.tokens.costs import BlockMeter
 from bidroute.routes.tokens.groups import Batch, Group, at_hand, surely
 from bidroute.routes.tokens.packed import run_packed, trace_packed
@@ -30,7 +29,6 @@ class Run(NamedTuple):
     y: Tensor  # [b, n, D]
     padding: tuple[Group, Tensor] | None  # the padding that is read, and its output
     like: Any  # what the block returned
-    keys: Keys | None = None  # what it gave to a cache
 
 
 class _Call(NamedTuple):
@@ -63,9 +61,6 @@ class BlockRunner:
             for part, rows in outcome.group.split(self.packs(x)):
                 kept = outcome.x if rows is None else outcome.x[rows, : part.sizes.shape[1]]
                 runs.append(self._run(part, kept.to(x.dtype), batch, _Call(named, power, fixed, x)))
-        if calls := [run.keys for run in runs if run.keys and run.keys.updates]:
-            (cache,) = filter(is_cache, named.values())
-            fill(cache, calls, partial(_spread_all, batch, runs))
         return runs
 
     def run_in_stock_layout(
@@ -112,20 +107,13 @@ class BlockRunner:
         return self._packable and not (self.block.module.training or self.meter.nested)
 
     def _run(self, group: Group, kept: Tensor, batch: Batch, call: _Call) -> Run:
-        """Run the block on a group's `kept` tokens. One that knows positions may have a cache."""
+        """Run the block on a group's `kept` tokens, and on any padding that is read."""
         block, nested = self.block, self.meter.nested
-        if block.convention.roles is None:
-            return self._run_with_padding(group, kept, batch, call)
-        if group.is_whole and batch.real is None:  # The model's own arguments suit it.
+        if block.convention.roles is not None and group.is_whole and batch.real is None:
+            # The model's own arguments suit these tokens as they are.
             with _prices_of(nested, group, block.convention.length_first):
                 y, like = with_mask(nested, None, block.run_as_called, call.x, call.named)
             return Run(group, group, y, None, like)
-        named, keys = standing_in(call.named)
-        run = self._run_with_padding(group, kept, batch, call._replace(named=named))
-        return run._replace(keys=keys)
-
-    def _run_with_padding(self, group: Group, kept: Tensor, batch: Batch, call: _Call) -> Run:
-        """Run the block on the `kept` tokens, and on any padding of its input that is read."""
         if batch.read is None:
             y, like = self._call(group, kept, group.sizes, call)
             return Run(group, group, y, None, like)
@@ -176,13 +164,6 @@ def output_of(batch: Batch, runs: list[Run]) -> Tensor:
         return y
     padding = batch.by_sample([_spread(*run.padding) for run in runs if run.padding])
     return padding.where(batch.read[..., None], y)
-
-
-def _spread_all(batch: Batch, runs: list[Run], values: list[Tensor]) -> Tensor:
-    """[B, L, ...], from a value [b, n, ...] for each token that the `runs` ran on."""
-    widths = [run.group.sizes.shape[1] for run in runs]
-    own = [t.narrow(1, t.shape[1] - n, n) for t, n in zip(values, widths, strict=True)]
-    return batch._replace(groups=[run.group for run in runs]).spread(own)
 
 
 def _spread(read: Group, y: Tensor) -> Tensor:

@@ -16,9 +16,9 @@ from bidroute.core.masks import with_mask
 from bidroute.moe.mixture import MixtureOfExperts
 from bidroute.routes.task import is_within
 from bidroute.routes.tokens.blocks import Block, Call, Convention
-from bidroute.routes.tokens.cache import is_cache
 from bidroute.routes.tokens.layer import TokenAuction
 from bidroute.routes.tokens.ordered import fault, ordered_convention
+from bidroute.routes.tokens.prompts import has_cache
 from bidroute.routes.tokens.roles import Role, resized
 from bidroute.routes.tokens.unordered import SHORT, joins_anywhere, unordered_convention
 
@@ -117,6 +117,8 @@ def _convention(modules: list[nn.Module], calls: list[Call]) -> Convention | str
     routed = [m for module in modules for m in module.modules() if isinstance(m, RoutedLayer)]
     if any(isinstance(layer, TokenAuction) for layer in routed):
         return "its tokens bid already"
+    if has_cache(calls[0].named):
+        return "its blocks fill a cache. If only the last token is read, pass use_cache=False"
     if any(after.x is not before.y for before, after in pairwise(calls)):
         return "the model changes the tokens between its blocks"
     return with_mask(routed, None, _common_convention, modules, calls)
@@ -130,9 +132,7 @@ def _common_convention(modules: list[nn.Module], calls: list[Call]) -> Conventio
         refusals = (_refusal(Block(module, convention), call) for module, call in pairs)
         return next(filter(None, refusals), convention)
 
-    # A call must not add to a cache, which only a causal block has.
-    cached = any(map(is_cache, calls[0].named.values()))
-    first = None if cached else unordered_convention(modules[0], calls[0])
+    first = unordered_convention(modules[0], calls[0])
     if isinstance(unordered := first and for_all(first), Convention):
         return unordered
     ordered = ordered_convention(modules[0], calls[0])

@@ -19,14 +19,13 @@ from bidroute.routes.reader import Reader, path_to_model
 from bidroute.routes.route import AddedLayer, host_of
 from bidroute.routes.tokens.bidder import TokenBidder
 from bidroute.routes.tokens.blocks import NAME, Block, Convention
-from bidroute.routes.tokens.cache import is_cache
 from bidroute.routes.tokens.calls import BlockRunner, output_of
 from bidroute.routes.tokens.costs import BlockMeter, bill, spending
 from bidroute.routes.tokens.decoder import shorten, unshorten
 from bidroute.routes.tokens.groups import Batch, Group, Sent, surely
 from bidroute.routes.tokens.joins import Rules, Spacing
 from bidroute.routes.tokens.novelty import Novelty
-from bidroute.routes.tokens.prompts import before_the_last, reads_last_token
+from bidroute.routes.tokens.prompts import before_the_last, has_cache, reads_last_token
 from bidroute.routes.tokens.rounds import ROUND_TOKENS, Outcome, hold, hold_fixed
 from bidroute.routes.tokens.stack import StackLink, TokenStack, warn_of_full_run
 
@@ -227,13 +226,10 @@ class TokenAuction(AddedLayer):
         return out
 
     def may_join(self, named: dict[str, Any]) -> bool:
-        """In a causal stack, only a prompt may be shortened: the call must read its end alone."""
+        """In a causal stack, the call must read the last token alone."""
         if not self.block.convention.causal:
             return True
-        if self.training or not reads_last_token(self._reader):
-            return False
-        caches = [value for value in named.values() if is_cache(value)]
-        return not any(each.is_compileable or each.get_seq_length(self.index) for each in caches)
+        return not self.training and reads_last_token(self._reader) and not has_cache(named)
 
     def _hold(self, batch: Batch, x: Tensor, reported: bool) -> tuple[Batch, list[Outcome]] | None:
         """Each group's rounds. None if the mask turns out to do more than hide padding."""

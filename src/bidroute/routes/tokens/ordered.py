@@ -17,13 +17,12 @@ from bidroute._utils.rejections import InputError, Rejection
 from bidroute._utils.tensors import error, mismatch
 from bidroute._utils.wrappers import parts_of
 from bidroute.routes.tokens.blocks import Block, Call, Convention
-from bidroute.routes.tokens.cache import is_cache, standing_in
 from bidroute.routes.tokens.roles import Places, Role, possible_roles
 
 _MOST_TRIES, _KEPT, _COPIES = 24, 24, 12
 # What can be wrong with a guess, from the first check to the last.
 _REJECTED = "its blocks take no mask that is added to the attention scores"
-_STATEFUL = "its blocks need more of their cache than keys and values, or cannot run alone"
+_STATEFUL = "its blocks cannot run alone"
 _UNSUITED = "its blocks reject arguments that are cut to some of the tokens"
 _POSITIONAL = "its blocks work out for themselves where a token stands, or mix tokens past the mask"
 _UNHEEDED = "its blocks don't add their mask to the attention scores"
@@ -34,7 +33,7 @@ def ordered_convention(module: nn.Module, call: Call) -> Convention | str:
     """Try each argument as the mask, and each role that the others' shapes allow."""
     for name, value in call.named.items():
         plain = (isinstance(each, Tensor | int | float | str | None) for each in parts_of(value))
-        if not is_cache(value) and not all(plain):
+        if not all(plain):
             return f"its blocks are called with {name}, a {type(value).__name__}"
     names = dict.fromkeys([*Block(module, Convention("", 0)).names[1:], *call.named])
     faults = [_REJECTED]
@@ -57,7 +56,6 @@ def _guesses(mask: str, call: Call) -> Iterator[Convention]:
     }
     given = (n for n, value in call.named.items() if value is not None and value is not False)
     harmless = tuple(n for n in given if n != mask and (n, 0) not in tensors)
-    harmless = tuple(name for name in harmless if not is_cache(call.named[name]))
     options = {key: list(possible_roles(*key, t, *call.x.shape[:2])) for key, t in tensors.items()}
     # Tensors of one shape, as cos and sin, have one role.
     counts = {tensors[key].shape: range(len(own)) for key, own in options.items()}
@@ -74,8 +72,7 @@ def _with_order(module: nn.Module, convention: Convention, call: Call) -> Conven
     changed[:, length // 2 :] = changed[:, length // 2 :].flip(2)
 
     def past(x: Tensor, mask: Any) -> Tensor:
-        named = standing_in(call.named | {convention.mask: mask})[0]
-        return block.run_as_called(x, named)[0][:, : length // 2]
+        return block.run_as_called(x, call.named | {convention.mask: mask})[0][:, : length // 2]
 
     def causal(mask: Any) -> bool:
         with Rejection(), warnings.catch_warnings(action="ignore"):
@@ -116,21 +113,18 @@ def fault(block: Block, call: Call, samples: int) -> str | None:
     extras: list[bool] = []
 
     def run(tokens: Tensor, bias: Tensor) -> Tensor:
-        named, keys = standing_in(call.named)
-        named = block.placed(named, Places(rows[: len(tokens)], tokens, len(x)), x)
+        named = block.placed(call.named, Places(rows[: len(tokens)], tokens, len(x)), x)
         y, out = block.run(x[row, tokens], bias, named)
         if y.shape[:2] != tokens.shape:
             raise InputError("An argument has broadcast the tokens to another shape.")
         extras.extend(each is not None for each in parts_of(out)[1:])
-        cached = (t for update in keys.updates for t in update[:2])
-        extras.extend(t.ndim != 4 or t.shape[::2] != tokens.shape for t in cached)
         return y
 
     lowest, level = torch.finfo(x.dtype).min, x.new_zeros(kept.shape)
     every = torch.arange(x.shape[1], device=x.device).expand(samples, -1)
     stage = _STATEFUL
     with Rejection(), warnings.catch_warnings(action="ignore"):
-        stock = block.run_as_called(x, standing_in(call.named)[0])[0][row, own]
+        stock = block.run_as_called(x, call.named)[0][row, own]
         stage = _REJECTED
         whole = run(every[:1], x.new_zeros(1, x.shape[1]).masked_fill(~real[row], lowest))
         if mismatch(whole[0, own], stock) >= 1:
@@ -149,5 +143,5 @@ def fault(block: Block, call: Call, samples: int) -> str | None:
         heeded = error(wrong, expected) > max(3 * error(right, expected), 1e-6)
         if not heeded or mismatch(right, expected) >= 1:
             return _UNHEEDED
-        return "its blocks hand on more than tokens, keys and values" if any(extras) else None
+        return "its blocks hand on more than tokens" if any(extras) else None
     return stage

@@ -3,6 +3,8 @@
 A join lets a token see a little of its future, so no other call may have any.
 """
 
+from typing import Any
+
 from torch import Tensor
 
 from bidroute.routes.reader import Reader
@@ -16,6 +18,11 @@ def reads_last_token(reader: Reader | None) -> bool:
         return False
     kept = call.named.get(_KEPT) if _KEPT in reader.names else 1
     return isinstance(kept, int) and kept == 1 and not call.asks_for("output_hidden_states")
+
+
+def has_cache(named: dict[str, Any]) -> bool:
+    """Whether a block gets a `Cache` of transformers, from which later calls read every token."""
+    return any(hasattr(type(value), "get_seq_length") for value in named.values())
 
 
 def before_the_last(real: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from bidroute.routes.tokens.discovery import Stack
 from bidroute.routes.tokens.prompts import before_the_last, reads_last_token
 
 _READ = (
-    "its blocks are causal, and more than their last token is read. For prompts, pass "
+    "its blocks are causal, and more than their last token is read. Pass "
     "logits_to_keep=1, and for a bare model a forward that picks the last token"
 )
 
