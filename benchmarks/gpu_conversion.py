@@ -20,7 +20,7 @@ def vit_and_images(model: str | None, data: str | None, count: int) -> tuple[nn.
     if model is None or data is None:
         vit = tf.ViTForImageClassification(tf.ViTConfig(num_labels=1000))
         return vit, torch.randn(count, 3, 224, 224)
-    from token_tasks import photos
+    from tasks import photos
 
     task = photos(model, data, "test", count)
     images = torch.cat([batch["pixel_values"] for batch in task.fitting])

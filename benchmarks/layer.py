@@ -87,7 +87,8 @@ def peer(shape: Shape, layer: MixtureOfExperts, implementation: str) -> nn.Modul
         norm_topk_prob=True,
         experts_implementation=implementation,
     )
-    block = Qwen3MoeSparseMoeBlock(config)
+    with torch.device("meta"):
+        block = Qwen3MoeSparseMoeBlock(config)
     weights = {
         "gate.weight": layer.router.weight,
         "experts.gate_up_proj": layer.experts.up,
@@ -100,7 +101,7 @@ def peer(shape: Shape, layer: MixtureOfExperts, implementation: str) -> nn.Modul
 
 def rivals(shape: Shape, draw: Callable[[int], Tensor], compiled: bool) -> dict[str, nn.Module]:
     x, size = draw(shape.tokens), (shape.dim, shape.experts)
-    experts = partial(FeedForwardExperts, shape.dim, shape.hidden, shape.experts)
+    experts = partial(FeedForwardExperts, shape.dim, shape.hidden, shape.experts, device=x.device)
     topk = MixtureOfExperts(experts(), TopKRouter(*size, shape.k, scale=1)).to(x)
     bidding = MixtureOfExperts(experts(), BiddingRouter(*size)).to(x)
     bidding.router.weight.data.copy_(topk.router.weight)
@@ -118,7 +119,8 @@ def rivals(shape: Shape, draw: Callable[[int], Tensor], compiled: bool) -> dict[
             peers[f"compiled {name}"] = torch.compile(peer(shape, topk, name), dynamic=False)
     with torch.no_grad():
         check_agreement(topk, peers, x)
-    floors = dense_mlps(shape.dim, shape.k * shape.hidden, x)
+    with x.device:
+        floors = dense_mlps(shape.dim, shape.k * shape.hidden, x)
     return {
         "top-k": topk,
         "bidding": bidding,

@@ -105,4 +105,6 @@ def snapshot(model):
 
 
 def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    """The same bits. A GPU adds in any order, so there the last may differ."""
+    slack = 1e-5 if torch.get_default_device().type == "cuda" else 0
+    torch.testing.assert_close(actual, expected, rtol=slack, atol=slack)

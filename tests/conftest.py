@@ -33,6 +33,7 @@ def pytest_configure(config):
     else:
         torch.set_default_device(config.getoption("--device"))
         torch.backends.cudnn.allow_tf32 = False
+        os.environ["USE_HUB_KERNELS"] = "0"  # transformers would download some for a GPU.
 
 
 @pytest.fixture(scope="module", autouse=True)

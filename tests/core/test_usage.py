@@ -17,6 +17,7 @@ def counted(model, *args, **kwargs):
 
 @every_layer
 @pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.own_device
 def test_flops_agree_with_torchs_counter(router, experts, masked):
     layer, mask = make_layer(router, experts, shared=mlp(5)), torch.rand(5, 9) < 0.7
     usage, expected = counted(layer, torch.randn(5, 9, DIM), mask=mask if masked else None)
@@ -56,7 +57,7 @@ def test_each_item_is_billed_for_its_own_winners():
     layer(x)
     assert torch.equal(usage.layers[""].won, won.view(6, 5, 4))
     assert torch.equal(usage.layers[""].loads, won.sum(0))
-    assert torch.equal(usage.item_flops.flatten(), (won * layer.costs).sum(1) + 2 * DIM * 4)
+    assert torch.equal(usage.item_flops.flatten(), (won * layer.costs).sum(1).cpu() + 2 * DIM * 4)
 
 
 def test_layers_that_saw_different_items_cannot_be_summed_by_item():

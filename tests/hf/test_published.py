@@ -52,7 +52,7 @@ def test_a_swapped_model_computes_what_it_did_and_has_a_dial(kind):
         ):
             model.eval()(**batch)
         assert kernel.called != any("no kernel" in str(warning.message) for warning in said)
-        assert torch.equal(usage.item_flops > 0, batch["attention_mask"].bool())
+        assert torch.equal(usage.item_flops > 0, batch["attention_mask"].bool().cpu())
 
         budget = (usage.compute + 1 / 8) / 2  # halfway to one expert of the eight
         calibrate(model, [batch])

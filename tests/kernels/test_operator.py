@@ -13,7 +13,7 @@ from bidroute.kernels import ACTIVATIONS, KERNELS, Job, Parameters, dense, feed_
 @pytest.fixture(params=["default", "without numba"])
 def either_kernel(request, monkeypatch):
     if request.param == "without numba":
-        monkeypatch.delitem(KERNELS, "numba")
+        monkeypatch.setattr(KERNELS["numba"], "missing", lambda: "it is not installed")
 
 
 @given(

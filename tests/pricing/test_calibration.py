@@ -35,6 +35,7 @@ def chained_model():
 
 
 @pytest.mark.parametrize("build", [chained_model, lambda: make_layer(count=32)])
+@pytest.mark.own_device
 def test_held_out_compute_is_what_was_asked_and_rises_with_the_dial(build):
     model, x = build(), torch.randn(8192, DIM)
     calibrate(model, batches())

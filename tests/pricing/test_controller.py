@@ -224,7 +224,7 @@ def test_bids_that_start_tied_hold_the_budget(bids):
 def test_the_budget_holds_for_nested_layers(inner):
     model = make_layer(experts=[make_layer(inner, count=8) for _ in range(6)], count=6)
     _, computes = train(model, 80, target_compute=0.25)
-    assert computes[40:].mean() == pytest.approx(0.25, rel=0.03)
+    assert computes[40:].mean().item() == pytest.approx(0.25, rel=0.03)
     assert usage_of(model).compute == pytest.approx(0.25, rel=0.1)
 
 

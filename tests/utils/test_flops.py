@@ -41,6 +41,7 @@ def test_each_of_transformers_ways_to_run_experts_has_the_same_flops(monkeypatch
     assert len(counts) == 1
 
 
+@pytest.mark.own_device
 def test_attention_on_the_cpu_is_counted():
     q, k = torch.ones(2, 3, 5, 8), torch.ones(2, 3, 7, 8)
     plain = count_flops(lambda: (q @ k.mT).softmax(-1) @ k)

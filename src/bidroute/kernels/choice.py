@@ -32,7 +32,7 @@ class Kernel(Protocol):
 
 # In order of preference.
 KERNELS: dict[str, Kernel] = {"triton": gpu, "numba": cpu, "torch": grouped}
-_BUILT_IN = dict(KERNELS)
+_BUILT_IN = list(KERNELS.items())
 
 
 def choose(job: Job, name: str | None = None) -> str:
@@ -49,7 +49,9 @@ def choose(job: Job, name: str | None = None) -> str:
 
 def is_usual(x: Tensor, name: str | None) -> bool:
     """Whether a few items like `x` go to the fused CPU kernel, if that can read the job."""
-    return name == "numba" or (name is None and KERNELS == _BUILT_IN and not gpu.asynchronous(x))
+    return name == "numba" or (
+        name is None and [*KERNELS.items()] == _BUILT_IN and not gpu.asynchronous(x)
+    )
 
 
 def _volunteers(kernel: Kernel, job: Job) -> bool:

@@ -37,12 +37,12 @@ class FusedDecoder:
     def __init__(self, module: nn.Module, parts: Parts, mlp: Callable[..., Tensor]) -> None:
         self._module, self._parts, self._mlp = module, parts, mlp
         inside = [parts.attention, *parts.linears, *parts.norms]
-        self._modules, self._weight = [module, *inside], parts.linears[0].get_parameter("weight")
+        self._watched, self._weight = [module, *inside], parts.linears[0].get_parameter("weight")
         self._names = list(arguments_of(type(module).forward))[1:]
         self._hooks = [hooks_of(m, before=side) for m in (None, *inside) for side in (True, False)]
         wrapped = any(not isinstance(w, Shortcut) for m in inside for w in wrappers_of(m))
-        self._altered = wrapped or any(map(is_patched, self._modules))
-        self._attributes = Attributes(self._modules)
+        self._altered = wrapped or any(map(is_patched, self._watched))
+        self._attributes = Attributes(self._watched)
         self._ways: dict[Any, _Way | None] = {}
         self._kernels: dict[Any, Any] = {}
         self._traces = 0
@@ -54,7 +54,7 @@ class FusedDecoder:
         if len(named) < len(args) + len(kwargs) or (key := self._key(named)) is None:
             return None
         if not self._attributes.holds:
-            self._attributes, self._ways, self._kernels = Attributes(self._modules), {}, {}
+            self._attributes, self._ways, self._kernels = Attributes(self._watched), {}, {}
         if key not in self._ways and self._traces < MOST_TRACES:
             self._traces += 1
             self._ways[key] = self._way(named)

@@ -367,3 +367,27 @@ def test_the_plot_shows_where_samples_stop():
     assert heights == [0.25, 0, 0, 0.25, 0.25, 0.25]
     with pytest.raises(ValueError, match='route="depth"'):
         plot.stops(~won)
+
+
+def test_a_table_as_long_as_a_batch_is_never_read_past_its_end():
+    class Block(Residual):
+        def forward(self, x, table):
+            if len(table) < 16:
+                raise torch.AcceleratorError("device-side assert triggered")
+            return super().forward(x) + table[15]
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks, self.head = nn.ModuleList(Block() for _ in range(3)), nn.Linear(16, 2)
+            self.table = nn.Parameter(torch.randn(16, 16))
+
+        def forward(self, x):
+            for block in self.blocks:
+                x = block(x, self.table)
+            return self.head(x)
+
+    stock, batches = Model().eval(), list(torch.randn(8, 16, 16))
+    model = convert(copy.deepcopy(stock), batches, target_compute=0.7, route="depth")
+    set_compute(model, 1)
+    assert_close(model(batches[0]), stock(batches[0]), **CLOSE)

@@ -40,6 +40,7 @@ def error_at(model, budget, x):
 
 @pytest.mark.parametrize("straight_through", [False, True])
 @pytest.mark.parametrize("costs", [(1, 1, 1, 1), (1, 2, 3, 4)])
+@pytest.mark.own_device
 def test_fitted_bids_find_the_items_that_need_each_expert(costs, straight_through):
     layer, x = specialists(range(4), costs=costs), torch.randn(8192, DIM)
     calibrate(layer, batches())

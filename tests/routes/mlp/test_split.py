@@ -23,6 +23,7 @@ from bidroute import convert, set_compute, stack_experts, track, upcycle
 pytestmark = pytest.mark.filterwarnings("ignore:A converted MLP runs every unit")
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 X = torch.randn(256, 16, generator=torch.Generator().manual_seed(0), device="cpu")
+X = X.to(torch.get_default_device())
 
 
 def mlp(hidden=96):

@@ -128,6 +128,7 @@ def blocks(bert, x, mask):
 @pytest.mark.parametrize("lengths", [[30, 30], [30, 2, 17], [1050, 600, 20]])
 @pytest.mark.parametrize("side", ["left", "right"])
 @torch.no_grad()
+@pytest.mark.own_device
 def test_on_a_device_a_block_waits_once(bert, as_on_a_device, lengths, side):
     real = padded(lengths)["attention_mask"].bool()
     x, mask = (

@@ -137,6 +137,7 @@ def offloaded(tensor):
 
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("together", [1, 2])
+@pytest.mark.own_device
 def test_an_offloading_checkpoint_repeats_its_first_pass(model, x, reentrant, together):
     expected = gradient(model.blocks, x)
     parts = [model.blocks[: 3 - together], model.blocks[3 - together :]]

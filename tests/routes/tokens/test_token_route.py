@@ -168,6 +168,7 @@ def test_flops_are_those_that_torch_counts(route):
     assert usage.item_flops.sum() == pytest.approx(usage.flops)
 
 
+@pytest.mark.own_device
 def test_padding_costs_no_flops():
     _, model, _ = pair("distilbert")
     ids, counts = torch.randint(3, 30, (1, 60)), []

@@ -275,6 +275,10 @@ def _flops_alone(place: Place, known: _Pass, shared: tuple[str, ...]) -> list[in
             raise Refusal
         return count
 
+    # A table that is cut by mistake would be read past its end, which on a GPU ends the process.
+    # So all rows first change places.
+    turned = [*range(1, size), 0]
+    flops(place.blocks[0], known.calls[0], hidden_state(known.returned[0]), turned)
     found, same = [], {}
     for block, call, returned in zip(place.blocks, known.calls, known.returned, strict=True):
         run = partial(flops, block, call, hidden_state(returned))

@@ -43,6 +43,11 @@ def refusal(experts: Any) -> str | None:
     return None if experts.bidroute_activation else "another activation, or one that clamps"
 
 
+def on_our_kernels(experts: Any) -> bool:
+    """Whether their config has chosen our kernels."""
+    return bool(experts.config._experts_implementation == IMPLEMENTATION)
+
+
 def use_kernels(model: nn.Module, config: Any, undo: ExitStack) -> None:
     """Choose our kernels in `config`, if they take all the experts of `model` that read it."""
     readers = (m for m in modules_in(model) if on_the_interface(m) and m.config is config)
@@ -56,7 +61,7 @@ def use_kernels(model: nn.Module, config: Any, undo: ExitStack) -> None:
 def require_kernels(model: nn.Module, experts: Any, undo: ExitStack) -> None:
     """Choose our kernels for `experts` that are about to lose the weights that others read."""
     use_kernels(model, experts.config, undo)
-    if experts.config._experts_implementation != IMPLEMENTATION or refusal(experts):
+    if not on_our_kernels(experts) or refusal(experts):
         found = {refusal(m) for m in modules_in(model) if on_the_interface(m)}
         raise ValueError(
             f"int8 experts run only on bidroute's kernels, and this {type(model).__name__} has "
@@ -85,7 +90,7 @@ def run_winners(
     won: Tensor,
 ) -> Tensor:
     """Call the `forward` of `experts` for the choices that `won`, on whatever kernel it has."""
-    if experts.config._experts_implementation == IMPLEMENTATION:
+    if on_our_kernels(experts):
         return forward(x, index.where(won, parameters_of(experts).down.shape[0]), weights)
     # Other kernels run every choice, so each winner gets a row of its own.
     tokens, ranks = won.nonzero().unbind(1)

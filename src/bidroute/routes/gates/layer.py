@@ -29,7 +29,7 @@ from bidroute.kernels.routing import Gate
 from bidroute.routers import Auction, Routing
 from bidroute.routes.gates import replay
 from bidroute.routes.gates.bidder import LEAST_SHARE, ChoiceBidder
-from bidroute.routes.gates.interface import IMPLEMENTATION, parameters_of, run_winners, use_kernels
+from bidroute.routes.gates.interface import on_our_kernels, parameters_of, run_winners, use_kernels
 from bidroute.routes.route import AddedLayer, host_of
 
 
@@ -276,9 +276,7 @@ class PricedGate(AddedLayer):
         top_k_weights: Tensor,
     ) -> Tensor:
         tensors = hidden_states, top_k_index, top_k_weights
-        if experts.config._experts_implementation == IMPLEMENTATION and (
-            few := self._few(*tensors)
-        ):
+        if on_our_kernels(experts) and (few := self._few(*tensors)):
             return forward(hidden_states, *few)
         index, weights, won = self(*tensors)
         return run_winners(experts, forward, hidden_states, index, weights, won)
