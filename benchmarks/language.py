@@ -7,6 +7,7 @@ Finished runs are kept in --out, so the benchmark can be stopped and resumed.
 
 import copy
 import json
+import re
 import statistics
 import sys
 from collections.abc import Callable
@@ -128,11 +129,18 @@ def without_mlps(model: nn.Module) -> nn.Module:
     return model
 
 
-def main(data: Path, out: Path = Path("runs/language"), steps: int = 1000, seeds: int = 3) -> None:
-    """Train every family at every size, then time them side by side."""
+def main(
+    data: Path, out: Path = Path("runs/language"), steps: int = 1000, seeds: int = 3, only: str = ""
+) -> None:
+    """Train every family at every size, then time them side by side.
+
+    Args:
+        only: Take just the models whose family and size match this pattern, such as "bidding 3".
+    """
     characters, tokens, _ = lm.read(data)
     out.mkdir(parents=True, exist_ok=True)
     sizes = [(family, experts) for family, (_, each) in FAMILIES.items() for experts in each]
+    sizes = [size for size in sizes if re.search(only, "{} {}".format(*size))]
     with workers() as pool:
         jobs = {
             size: [pool.submit(train, data, out, steps, *size, s) for s in range(seeds)]

@@ -1,4 +1,4 @@
-"""Brings what earlier formats saved to today's, as it is loaded. No other file knows them.
+"""Brings what earlier formats saved to today's, as it is loaded. Loaders only find the files.
 
 - In format 2, a converted MLP's experts had stacks of their own. `save_pretrained` wrote stock
   weights instead, and the routing in a side file.
@@ -136,7 +136,9 @@ def _any_order(down: Tensor) -> list[int]:
 
 def _linear(model: nn.Module, name: str) -> Any:
     """The module of this name, if it has a weight that can be loaded."""
-    module = dict(model.named_modules(remove_duplicate=False)).get(name)
+    module: nn.Module | None = model
+    for child in name.split(".") if name else ():
+        module = None if module is None else children_of(module).get(child)
     weight = getattr(module, "weight", None)
     return (
         module if isinstance(weight, Tensor) and weight.ndim == 2 and not weight.is_meta else None

@@ -49,11 +49,14 @@ class Checkpoint:
         self._main = {key: t for file in self._files() for key, t in load_file(file).items()}
         self._side: dict[str, Tensor] = {}
         # A save of today's format may have left an earlier side file lying.
-        if not _has_ours(self._main) and (path := self._find(migration.SIDE_FILE)):
+        self._records = records.read_all(self._main)
+        ours = bool(self._records or baked_in(self._main))
+        if not ours and (path := self._find(migration.SIDE_FILE)):
             with safe_open(path, "pt") as file:
                 found = migration.side_file(file.metadata(), load_file(path))
             self._side, self.samples, self.dial_held = found
-        if not _has_ours(self._main | self._side):
+            ours = bool(records.read_all(self._side) or baked_in(self._main | self._side))
+        if not ours:
             self._check_reached(migration.SIDE_FILE)
             raise ValueError(
                 f"{source} has no routed layers. Use a stock model and its loader, or if an "
@@ -68,7 +71,7 @@ class Checkpoint:
         mapping = get_model_conversion_mapping(model)
         renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
         converters = [each for each in mapping if isinstance(each, WeightConverter)]
-        own, ours = model.state_dict(), tuple(f"{name}." for name in records.read_all(self._main))
+        own, ours = model.state_dict(), tuple(f"{name}." for name in self._records)
 
         def renamed(key: str) -> str:
             new: str = rename_source_key(key, renamings, [])[0]
@@ -135,10 +138,6 @@ class Checkpoint:
 
 def _written(path: str) -> int:
     return Path(path).stat().st_mtime_ns
-
-
-def _has_ours(state: Mapping[str, Tensor]) -> bool:
-    return bool(records.read_all(state) or baked_in(state))
 
 
 def _with_variant(name: str, variant: str | None) -> str:

@@ -34,6 +34,10 @@ from bidroute.routers import Auction, Router, Routing
 class MixtureOfExperts(RoutedLayer):
     """Runs the experts that each item won, and sums their weighted outputs. Losers never run.
 
+    Costs come from torch's FLOP counter, and a LoRA adapter counts as merged. An expert that holds
+    a routed layer bids against its full cost, and is billed for what ran. An expert's batch norm
+    sees only the items that it won, and `BatchNorm1d` uses its running statistics for a lone one.
+
     Args:
         experts: `FeedForwardExperts`, other `Experts`, or any modules with outputs of one shape.
         router: A module from features [items, dim] to a `Routing`.
@@ -42,7 +46,8 @@ class MixtureOfExperts(RoutedLayer):
             count the items, and experts get whole samples.
         costs: Each expert's FLOPs for one item. If left out, they are measured for each shape of
             item, and again when a module is replaced. `"time"` calls `time_experts` on
-            `example_input`.
+            `example_input`. Pass them for experts that the counter cannot see into, such as
+            recurrent layers.
         example_input: A batch of items to measure costs on, if they aren't vectors of `dim`
             features.
 
@@ -96,6 +101,9 @@ class MixtureOfExperts(RoutedLayer):
         Each expert runs on the whole batch in eval mode, on its present device and under any
         autocast around this call. `compute` and budgets then count time, and `usage.flops` still
         counts FLOPs. The costs are saved with the layer. Call `calibrate` afterwards.
+
+        It takes 50 ms for each expert, or six passes if that is longer. For items of another shape,
+        a time grows as the FLOPs do. Time the experts again after you replace a module in them.
 
         Args:
             example_input: A batch like the layer's `x`, of as many items as an expert will get.

@@ -19,6 +19,10 @@ from bidroute.routers.base import PricedRouter, linear
 class BiddingRouter(PricedRouter):
     """An expert wins when `bid > price × cost`, so the number of winners varies by item.
 
+    A cost counts relative to the model's mean expert, and an expert that costs nothing always wins.
+    A NaN in an item makes all experts run for it, up to `max_experts`. It shows in that item's
+    output, and in no statistic.
+
     Args:
         dim: Features of an item.
         num_experts: Experts that bid.
@@ -28,10 +32,12 @@ class BiddingRouter(PricedRouter):
             `"value"` bids are frozen, except by `fit_bids`. Their price starts at 0, where every
             expert runs, and each winner has weight 1.
         min_experts: The fewest winners of an item: by default 1 for softmax bids, 0 for value bids.
-            Places that no expert wins go to the best bidder among the cheapest.
+            Places that no expert wins go to the best bidder among the cheapest, so the lowest
+            budget doesn't depend on the data.
         max_experts: The most winners of an item.
-        norm: For softmax bids, 2 gives the weights about unit length. 1 makes them sum to one, so
-            that winners which are copies of one expert give just its output.
+        norm: For softmax bids, 2 gives the weights about unit length, which trains better and
+            loses less at a lower budget. 1 makes them sum to one, so that winners which are copies
+            of one expert give just its output.
         scale: A factor on the weights: by default 1.2 for softmax bids, 1 for value bids.
         hidden_dim: Hidden units of the small MLP that makes value bids.
 

@@ -17,6 +17,9 @@ from bidroute.routers.base import Router
 class TopKRouter(Router):
     """The `k` highest bidders win.
 
+    With the same weight and bias, it can give the winners, weights and gradients of transformers'
+    `DeepseekV3TopkRouter`, whose `norm_topk_prob` is `renormalize` here.
+
     Args:
         dim: Features of an item.
         num_experts: Experts that bid.
@@ -34,7 +37,7 @@ class TopKRouter(Router):
     Attributes:
         boost: [experts], a log-factor on the bids of starving experts, as in `Auction`.
         balance_bias: [experts] or None. It is added to the bids to choose the winners, and is no
-            part of the weights. Only a controller's `step` changes it.
+            part of the weights. Only a controller's `step` changes it, unless its `bias_lr` is 0.
 
     Examples:
         >>> TopKRouter(16, 8, k=2)(torch.randn(3, 16)).won.sum(-1)

@@ -72,6 +72,10 @@ def quantize_experts[Model: nn.Module](model: Model) -> Model:
     activations keep their precision, and the dial holds. The experts' weights can no longer train.
     After an error the model is as it was.
 
+    It refuses experts that are offloaded, sharded, masked or under an unmerged adapter. Gradients
+    still reach inputs, routers and biases, and `.to(dtype)` leaves the int8 weights as they are.
+    Only the fused CPU kernel reads them directly. Others dequantise them in each call.
+
     Examples:
         >>> from bidroute import BiddingRouter, FeedForwardExperts, MixtureOfExperts
         >>> layer = MixtureOfExperts(FeedForwardExperts(64, 32, 8), BiddingRouter(64, 8))

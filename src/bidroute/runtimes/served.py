@@ -184,6 +184,10 @@ def set_runtime[Model: nn.Module](model: Model, runtime: str) -> Model:
     The runtime takes calls in eval mode without gradients, until the weights change. It is saved
     with the model. `compare` tells what it loses.
 
+    Weights that are mapped from a file are copied into memory at the first call. In a 16-bit
+    runtime, hooks see 16-bit tensors. ONNX Runtime serves only calls of the whole model with one
+    budget for all samples, and never generation.
+
     Args:
         model: Any module, with routed layers or without.
         runtime: `"torch"` for the model's own precision, `"torch-bf16"`, `"torch-fp16"`,

@@ -20,7 +20,10 @@ from bidroute.runtimes.torch_layers import FusedTorchLayer
 
 
 class TorchInt8(Runtime):
-    """Weights are packed when they are first needed. All between the products stays in float."""
+    """Weights are packed when they are first needed. All between the products stays in float.
+
+    So do routers, convolutions, a lone `nn.MultiheadAttention` and narrow linear layers.
+    """
 
     name = "torch-int8"
 

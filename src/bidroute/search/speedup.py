@@ -51,6 +51,10 @@ def speed_up(
     enough and 1.1× as fast, the model stays as it is, and so it does after an error or Ctrl-C. No
     weight of the model changes.
 
+    Each tensor of the output must pass by itself, and integers count as lost wherever they change.
+    Losses, caches, attention maps and lists of hidden states are not judged. To have scores ranked
+    for a model without `input_ids`, return `{"scores": scores, "queries": one_id_for_each}`.
+
     Args:
         model: Any module with MLPs made of linear layers, with stacks of attention blocks, or with
             the experts of a published MoE model.
@@ -59,9 +63,9 @@ def speed_up(
         max_loss: The share of the task's quality that may be lost.
         metric: `metric(model)` gives the quality, where higher is better. Without it, the loss is
             estimated from the stock model's outputs.
-        kind: What the output holds: `"classes"`, `"labels"`, `"spans"`, `"scores"`, `"embeddings"`,
-            `"text"` or `"generated"`. `"auto"` knows transformers' outputs. Any other tensor must
-            pass as every kind that it could be.
+        kind: What `logits`, or else the first tensor, holds: `"classes"`, `"labels"`, `"spans"`,
+            `"scores"`, `"embeddings"`, `"text"` or `"generated"`. `"auto"` knows transformers'
+            outputs. Any other tensor must pass as every kind that it could be.
         time_limit: Seconds. Fitting shrinks to suit them, and then the best setting so far stands.
         routes: What to try. Each is a route, or a set of them, as `convert` takes it. By default,
             one of transformers' MoE models gets `"gates"` too.

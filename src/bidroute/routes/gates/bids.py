@@ -51,6 +51,9 @@ def fit_gates(
     no weight of the model changes. A quarter of the batches are held out. Unless the bids beat a
     lower k on those, it warns and keeps a lower k. After an error the model is as it was.
 
+    The first token of a sequence outbids all others, because attention uses it as a sink. For that,
+    the model must pass `position_ids` to its layers, as most do.
+
     Args:
         model: A model that `swap_experts` has given a dial.
         batches: Two or more tensors, tuples of positional arguments or dicts of keyword arguments.
