@@ -24,7 +24,7 @@ class Bidder(NamedTuple):
 
 
 class Rules(NamedTuple):
-    """Those of an `Auction`. With unequal costs, it must let an item have no winner."""
+    """Those of an `Auction`."""
 
     price: Tensor | float
     bid_scale: float
@@ -33,6 +33,12 @@ class Rules(NamedTuple):
     boost: Tensor
     tiebreak: Tensor | None = None
     costs: Tensor | None = None
+
+    @property
+    def plain(self) -> bool:
+        """Whether a kernel can follow them: one price, and no places to fill with the cheapest."""
+        several = isinstance(self.price, Tensor) and self.price.ndim > 0
+        return not several and (self.costs is None or not self.fewest)
 
 
 class Weighting(NamedTuple):
@@ -78,7 +84,7 @@ def suits(x: Tensor, weights: tuple[Tensor | None, ...], rules: Rules | None = N
     rows = () if rules is None else rules[4:]
     if not unobserved(x, *weights, *rows) or not _readable(x) or x.is_nested or not x.ndim:
         return False
-    if rules and (getattr(rules.price, "ndim", 0) or (rules.fewest and rules.costs is not None)):
+    if rules is not None and not rules.plain:
         return False
     work, size = 0, x.numel()
     for t in weights:

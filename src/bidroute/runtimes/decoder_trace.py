@@ -152,7 +152,8 @@ class _Cache:
 
 def _sorted_out(module: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
     """Its children that may be RMS norms, and the others."""
-    norms, others = [], []
+    norms: list[nn.Module] = []
+    others: list[nn.Module] = []
     for child in stock_children(module):
         shapes = [(name, p.ndim) for name, p in child.named_parameters()]
         (norms if shapes == [("weight", 1)] else others).append(child)

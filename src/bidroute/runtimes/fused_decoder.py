@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -62,9 +62,8 @@ class FusedDecoder:
             return None
         update = None
         if way.layer is not None:
-            update = partial(named[CACHE].update, layer_idx=way.layer)
-            if way.forwarded is not None:
-                update.keywords["kwargs"] = {name: named[name] for name in way.forwarded}
+            rest = None if way.forwarded is None else {name: named[name] for name in way.forwarded}
+            update = partial(_update, named[CACHE], way.layer, rest)
         call = DecoderCall(named[TOKENS], named.get(TABLES), named.get(MASK), update, self._mlp)
         return way.kernel(call)  # type: ignore[no-any-return]
 
@@ -114,7 +113,12 @@ class FusedDecoder:
         return self._kernels[key]
 
 
-def _readable(t: Any) -> bool:
+def _update(cache: Any, layer: int, rest: dict[str, Any] | None, *new: Tensor) -> Any:
+    """Call the cache as the block would."""
+    return cache.update(*new, layer) if rest is None else cache.update(*new, layer, kwargs=rest)
+
+
+def _readable(t: Any) -> TypeGuard[Tensor]:
     """Whether it is three dimensions of dense rows in memory."""
     plain = type(t) is Tensor and t.is_cpu and not t.is_nested and t.dtype in cpu.DTYPES
     return plain and t.ndim == 3 and t.stride(2) == 1

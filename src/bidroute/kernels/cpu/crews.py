@@ -13,6 +13,7 @@ from bidroute.kernels.cpu.threads import worth
 _SHARES_A_THREAD = 4
 # Up to so many FLOPs, threads spin between phases. Otherwise each phase is launched.
 _SPINNING = 2.5e8
+_KEPT_BYTES = 64 << 20  # A smaller job frees what a large one has left beyond this.
 
 
 class _Memory(threading.local):
@@ -22,7 +23,7 @@ class _Memory(threading.local):
 
     def get(self, size: int) -> int:
         """The address of so many. They last until this thread asks again."""
-        if self.size < size:
+        if not size <= self.size <= max(4 * size, _KEPT_BYTES):
             self._tensor = torch.empty(size, dtype=torch.uint8, device="cpu")
             self.size, self.address = size, self._tensor.data_ptr()
         return self.address

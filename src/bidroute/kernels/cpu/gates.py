@@ -134,7 +134,7 @@ def scratch_bytes(num_experts: int) -> int:
 def prices_of(gate: Gate) -> tuple[tuple[int, ...], array[float]]:
     """`Prices`, flat, and the numbers that must outlive them."""
     numbers = routing.numbers_of(gate.rules, 1, gate.least_share)
-    addresses = [t.const_data_ptr() for t in gate[:7]]  # type: ignore[union-attr]
+    addresses = [t.const_data_ptr() for t in gate[:7]]
     return (*routing.auction_of(gate.rules, numbers), *addresses), numbers
 
 

@@ -51,6 +51,7 @@ from bidroute.kernels.cpu.vectors import (
 from bidroute.kernels.decoder import DecoderCall, DecoderWeights, attention
 
 _NO_STACK = Stack(ABSENT, 0)
+_NO_CACHE: tuple[int, ...] = *ABSENT, 0, 0
 
 
 class _Norm(NamedTuple):
@@ -269,7 +270,7 @@ class Int8Decoder:
         else:
             q = q.view(samples, tokens, -1, size).transpose(1, 2)
             q = attention(q, k, v, mask, 1 / LOG2_E).contiguous()
-            length, cached = 0, (_Cache(_NO_STACK, 0), _Cache(_NO_STACK, 0), 0, ABSENT)
+            length, cached = 0, (_NO_CACHE, _NO_CACHE, 0, ABSENT)
         y, normed = torch.empty_like(x), torch.empty_like(x)
         scratch = max(self._scratch, FLOAT32 * LENGTH * pieces(length + LENGTH, LENGTH))
         arguments = (

@@ -162,7 +162,7 @@ def choose(bids: Matrix, rules: Auction, won: Address, scratch: Address) -> None
         limit *= math.exp(log) if log else 1
         limit /= read_real(rules.costs + FLOAT32 * expert) if rules.costs else 1
         write_real(at(limits, 0, expert), limit)
-        wins = int(number_at(limits, 0, expert) >= price)
+        wins = 0 if number_at(limits, 0, expert) < price else 1  # So a NaN wins.
         write_flag(won + expert, wins)
         winners += wins
         if math.isnan(limit):

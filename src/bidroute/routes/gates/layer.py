@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from bidroute._torch import buffers_of, children_of
+from bidroute._torch import buffers_of
 from bidroute._utils.hooks import unhooked
 from bidroute._utils.passes import unobserved
 from bidroute._utils.probes import device_of
@@ -190,20 +190,21 @@ class PricedGate(AddedLayer):
 
     def for_a_kernel(self, tokens: int) -> Gate | None:
         """What decides for so many tokens on the CPU, unless `forward` must: someone looks on."""
-        context, parts = self.context, children_of(self)
-        bidder, auction = parts["bidder"], parts["choices"]
+        context, bidder, auction = self.context, self.bidder, self.choices
         if context.wanted(self.training) or context.replays or not unhooked(self, bidder, auction):
             return None
-        price = context.own_price
-        rules = auction.rules(Terms(auction.price if price is None else price, None))
-        if isinstance(price, SamplePrices) or not self.power.is_cpu or getattr(price, "ndim", 0):
+        if isinstance(price := context.own_price, SamplePrices) or not self.power.is_cpu:
+            return None
+        if not (
+            rules := auction.rules(Terms(auction.price if price is None else price, None))
+        ).plain:
             return None
         first = (self._first_tokens.values or [None])[-1]
         if first is None or first.numel() != tokens:
             first = torch.zeros(tokens, dtype=torch.bool, device="cpu")
         own = buffers_of(bidder)
-        factors = [own[name] for name in Gate._fields[:5]]
-        return Gate(*factors, self.power, first.contiguous(), bidder.least_share, rules)
+        fields: list[Any] = [own[name] for name in Gate._fields[:5]]
+        return Gate._make([*fields, self.power, first.contiguous(), bidder.least_share, rules])
 
     def _few(self, x: Tensor, index: Tensor, weights: Tensor) -> tuple[Tensor, Tensor] | None:
         """For a few tokens, `forward` in a kernel. A loser's number is one past the last."""
