@@ -12,14 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from bidroute._torch import tree_map, tree_map_only
-from bidroute._utils.batches import Forward, as_tree
-from bidroute._utils.passes import own_precision
-from bidroute._utils.probes import evaluating
-from bidroute._utils.rejections import Rejection
-from bidroute._utils.tensors import mismatch
-from bidroute._utils.wrappers import arguments_of, by_name, wrap_forward
+from bidroute._utils.batches import as_tree
+from bidroute._utils.wrappers import by_name, wrap_forward
 from bidroute.hf.generation import Generation
-from bidroute.routes.task import WHOLE_MODEL
 
 Batch = dict[str, Any]
 # What a batch may hold beside the model's arguments: the user's call that it stands for,
@@ -74,32 +69,6 @@ def arguments_in(batch: Batch) -> Batch:
 def written_logits(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
     """[tokens, vocabulary]: the logits of one pass over the text that the stock model wrote."""
     return {"logits": model(**arguments_in(batch), use_cache=False).logits[batch[_WRITTEN]]}
-
-
-def logits_after_a_prompt(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-    """`written_logits` in two passes, as in `generate`, so that a prompt's tokens can bid."""
-    written, arguments = batch[_WRITTEN], arguments_in(batch)
-    end = int(written.any(0).int().argmax()) + 1
-    by_token = {name: t for name, t in arguments.items() if t.shape == written.shape}
-    prompt = arguments | {name: t[:, :end] for name, t in by_token.items()}
-    first = model(**prompt, logits_to_keep=1, use_cache=True)
-    rest = {name: t if name == "attention_mask" else t[:, end:] for name, t in by_token.items()}
-    logits = torch.cat([first.logits, model(**rest, cache=first.get("cache")).logits], 1)
-    return {"logits": logits[written[:, end - 1 :]]}
-
-
-@torch.no_grad()
-def forward_for(model: nn.Module, batch: Batch) -> Forward:
-    """`logits_after_a_prompt`, if the model gives the same that way, and else `written_logits`."""
-    if "input_ids" not in batch or "decoder_input_ids" in batch:
-        return written_logits
-    if "logits_to_keep" not in arguments_of(model.forward):
-        return written_logits
-    with evaluating(model.modules()), own_precision(), Rejection():
-        split = logits_after_a_prompt(model, batch)["logits"]
-        if mismatch(split, written_logits(model, batch)["logits"]) <= WHOLE_MODEL:
-            return logits_after_a_prompt
-    return written_logits
 
 
 def _plain(tree: Any) -> Any:

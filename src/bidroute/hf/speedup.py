@@ -16,7 +16,7 @@ from bidroute._utils.probes import evaluating
 from bidroute._utils.progress import say
 from bidroute.hf.frontends import Frontend, frontend
 from bidroute.hf.generation import Generation
-from bidroute.hf.recorder import CALL, Batch, arguments_in, forward_for, recording
+from bidroute.hf.recorder import CALL, Batch, arguments_in, recording, written_logits
 from bidroute.pricing.dial import budget, dial_of
 from bidroute.routes.saved import auctions
 from bidroute.runtimes.served import served_in
@@ -174,7 +174,7 @@ def _how(front: Frontend, batches: list[Batch], options: dict[str, Any]) -> dict
     how: dict[str, Any] = {"forward": front.forward, "kind": front.kind}
     if _generate(batches):
         how = {
-            "forward": forward_for(front.model, batches[0]),
+            "forward": written_logits,
             "serve": lambda model, batch: batch[CALL].repeat(model),
             "answer": lambda model, batch: {"logits": batch[CALL].scores(model)},
             "kind": "generated",

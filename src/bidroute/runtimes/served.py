@@ -16,6 +16,7 @@ from bidroute._utils.passes import in_own_precision, unobserved
 from bidroute._utils.wrappers import assign, wrappers_of
 from bidroute.checkpoint.records import KEY
 from bidroute.core.layer import RoutedLayer
+from bidroute.routes.reader import is_pretrained
 from bidroute.routes.route import Addition, add_layer
 from bidroute.runtimes.entrances import Entrance, Shortcut, entrances_of, rewrap
 from bidroute.runtimes.registry import RUNTIMES
@@ -254,7 +255,7 @@ def obstacle(runtime: str, scope: nn.Module) -> str | None:
 
 def scope_of(model: nn.Module) -> nn.Module:
     """The model, or the transformers model that is most of it, since only that one gets saved."""
-    inner = next((m for m in model.modules() if hasattr(type(m), "base_model_prefix")), model)
+    inner = next((m for m in model.modules() if is_pretrained(m)), model)
     own, whole = (sum(p.numel() for p in each.parameters()) for each in (inner, model))
     return inner if own > 0.9 * whole or hasattr(type(model), "save_pretrained") else model
 

@@ -46,7 +46,9 @@ class DepthAuction(AddedLayer):
 
     Its items are samples, and its experts are the blocks. It wraps each block's `forward`, since no
     hook can skip a block, and that of the model whose output it was fitted for. A part of that
-    model that is called by itself may be read in any way, so there every block runs.
+    model that is called by itself may be read in any way, so there every block runs. So it
+    does under gradient checkpointing, and with another head. A hook on a block sees the whole
+    batch, in which the rows of samples that have left mean nothing.
 
     Attributes:
         stack: What is known of the blocks.

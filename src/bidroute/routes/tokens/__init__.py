@@ -1,5 +1,8 @@
 """The route "tokens": a transformer's own blocks, called on shorter sequences.
 
+Pairing even with odd tokens, and weighting attention by a token's size, come from ToMe (Bolya et
+al., 2023). A joined token is a weighted mean that lies at its carrier's place.
+
 Shapes in this package:
 
     B samples of a batch    L tokens of the padded input    D features

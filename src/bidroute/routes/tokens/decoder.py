@@ -3,6 +3,8 @@
 A token that has lost leaves the encoder as a copy of its carrier. One copy with log(copies) on the
 mask gives the same attention, from fewer keys. Copies are found by their values, so this holds for
 any tensor, whatever the model has done between its encoder and its decoder.
+
+It applies to inference on a CPU, and not with attention maps, a static cache or `torch.compile`.
 """
 
 from collections.abc import Callable

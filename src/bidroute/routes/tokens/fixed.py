@@ -26,6 +26,9 @@ def fixed_counts(
     Shapes then follow from the input's shape, and the host never waits for the device, as a CUDA
     graph needs. The bids still choose which tokens stay.
 
+    A mask that does more than hide padding raises, and so does padding that the model reads. Inputs
+    that are unlike the fitted ones get no more compute than others.
+
     Args:
         model: A model whose tokens bid.
         batches: Each share is the one that today's budget keeps of these.

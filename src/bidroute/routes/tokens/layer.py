@@ -56,6 +56,11 @@ class TokenAuction(AddedLayer):
 
     Its items are tokens, and its one expert is the block.
 
+    A sample gets the same result alone as in any batch, but for a bid within rounding of the price.
+    If a hook makes a joined token differ from its carrier, that sample starts afresh at the next
+    block. With a hook inside a block, experts there count padding, so calibrate without one. Blocks
+    that are compiled one by one must finish a pass before their thread starts another.
+
     Attributes:
         bidder: Predicts each token's sensitivity.
         novelty: Raises the bids of a sample that is unlike those that were fitted on.
