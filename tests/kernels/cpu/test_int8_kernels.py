@@ -32,14 +32,16 @@ def as_rounded(x, weight):
 
     x, weight = (F.pad(t, (0, -t.shape[1] % codes.BLOCK)) for t in (x, weight))
     pairs = weight.view(len(weight), -1, codes.BLOCK // 4, 2, 2)
-    peaks = weight.abs().amax(1).maximum(pairs.sum(4).abs().amax((1, 2, 3))) / codes.LARGEST
-    steps = peaks.maximum(pairs.square().sum((2, 4)).amax((1, 2)).sqrt() / codes.WEIGHT_NORM)
-    whole = (weight / steps[:, None]).round()
+    peaks = pairs.abs().amax(4).maximum(pairs.sum(4).abs()).amax((2, 3)) / codes.LARGEST
+    least = peaks.maximum(pairs.square().sum((2, 4)).amax(2).sqrt() / codes.WEIGHT_NORM)
+    unit = least.amax(1, True) / codes.UNITS
+    steps = ((least / unit).ceil().clamp(min=1) * unit).repeat_interleave(codes.BLOCK, 1)
+    whole = (weight / steps).round()
     halves = x.view(len(x), -1, codes.BLOCK // 4, 2, 2)
     norms = halves.square().sum((2, 4)).amax(2).sqrt() / codes.ROW_NORM
     own = norms.maximum(halves.abs().amax((2, 3, 4)) / codes.LARGEST).clamp(min=1e-18)
     own = own.repeat_interleave(codes.BLOCK, 1)
-    return (x / own).round().double() * own, whole.double() * steps[:, None]
+    return (x / own).round().double() * own, whole.double() * steps
 
 
 @given(shape=st.tuples(sizes, sizes, sizes), threads=st.sampled_from([1, 3]))
@@ -71,6 +73,14 @@ def test_an_outlier_costs_only_its_own_block_precision():
 
     x, weight = torch.randn(50, 512), torch.randn(64, 512)
     x[:, 3], weight[:, :64] = 1e4, 0
+    assert error(int8.linear(x, int8.pack(weight, None)), x @ weight.T) < 0.02
+
+
+def test_a_large_weight_costs_only_its_own_block_precision():
+    from bidroute.kernels.cpu import int8
+
+    x, weight = torch.randn(50, 512), torch.randn(64, 512)
+    weight[:, 3], x[:, :64] = 300, 0
     assert error(int8.linear(x, int8.pack(weight, None)), x @ weight.T) < 0.02
 
 

@@ -2,7 +2,8 @@
 
 A row is cut into blocks of `BLOCK` numbers. Each block has a step of its own, so an outlier costs
 only its neighbours their precision, and no data is needed beforehand. A code is a whole number of
-steps, plus 128, since x86 multiplies unsigned bytes with signed ones.
+steps, plus 128, since x86 multiplies unsigned bytes with signed ones. Each block of an output's
+weights has its own step too, which is a whole number of that output's unit.
 
 Without VNNI, x86 sums products in 16 bits, and widening each sum takes as long as the product. Here
 a sum is widened once a block. It runs over one half of the block: the first two of every four
@@ -37,8 +38,10 @@ BLOCK, ZERO, LARGEST = 64, 128, 127
 SHORT_SUMS = BYTE_PRODUCTS and not VNNI
 # Rounding adds under 2.83 to a norm, and 202.83 × 160.83 is below 2 ** 15.
 ROW_NORM, WEIGHT_NORM = 200, 158
-# A strip of weights has this many bytes for each block: where its sums start, then 16 groups of 4.
-STRIP_BLOCK = (1 + BLOCK // 4) * WIDTH * 4
+UNITS = 256  # in the largest step of an output's weights
+# A strip of weights has this many bytes for each block: where its sums start, 16 groups of 4
+# weights, and the units in their step.
+STRIP_BLOCK = (2 + BLOCK // 4) * WIDTH * 4
 FETCHED = 256  # bytes that a tile fetches ahead for each block
 # A tile of one or two rows is quicker than memory, which supplies several streams faster than one.
 # So it takes up to this many outputs, from strips side by side.
@@ -76,9 +79,11 @@ def weight_step(b: Builder, source: Value) -> Value:
     return b.fadd(*_least_step(b, values, sizes, WEIGHT_NORM))
 
 
-@instruction(void(pointer, real, pointer))
-def round_weights(b: Builder, source: Value, step: Value, column: Value) -> None:
-    """Write a block of weights, in whole steps, to one `column` of a strip."""
+@instruction(void(pointer, real, whole, pointer))
+def round_weights(b: Builder, source: Value, step: Value, units: Value, column: Value) -> None:
+    """Write a block of weights, in whole steps of so many `units`, to one `column` of a strip."""
+    factor = b.mul(b.trunc(units, _I32), _I32(0x10001 if SHORT_SUMS else 1))  # for each half
+    store_as(b, b.gep(column, [_I64(STRIP_BLOCK - 4 * WIDTH)]), factor)
     values = load_as(b, source, ir.VectorType(_FLOAT, BLOCK))
     # Adding this leaves the nearest whole number, with its sign, in the lowest bits.
     rounder = _spread(b, _FLOAT(1.5 * 2**23), BLOCK)
@@ -173,10 +178,13 @@ def _tile(height: int, width: int = WIDTH) -> Callable[..., Any]:
                 for total, row in zip(totals, rows, strict=True):
                     four = _spread(b, load_as(b, at(row, codes, 4 * number), _I32), LANES)
                     total[:] = (_add_products(b, total[r], four, own[r]) for r in registers)
+            units = group(BLOCK // 4 + 1)
             for total, row, targets in zip(totals, rows, places, strict=True):
                 size = _spread(b, load_as(b, at(row, step), _FLOAT), LANES)
-                for words, place in zip(total, targets, strict=True):
-                    part = b.fmul(b.sitofp(_widened(b, words), _FLOATS), size, flags=["contract"])
+                for words, factors, place in zip(total, units, targets, strict=True):
+                    part = b.fmul(
+                        b.sitofp(_widened(b, words, factors), _FLOATS), size, flags=["contract"]
+                    )
                     store_as(b, place, b.fadd(load_as(b, place, _FLOATS), part, flags=["contract"]))
 
     return tile
@@ -212,12 +220,14 @@ def _add_products(b: Builder, sums: Value, codes: Value, weights: Value) -> Valu
     return sums
 
 
-def _widened(b: Builder, sums: Value) -> Value:
-    """What `_add_products` has summed in each word."""
+def _widened(b: Builder, sums: Value, factors: Value) -> Value:
+    """What `_add_products` has summed in each word, times `factors`, which x86 gives for free."""
     if not SHORT_SUMS:
-        return sums
+        return b.mul(sums, factors)
     name = "avx512.pmaddw.d.512" if LANES == 16 else "avx2.pmadd.wd"
-    return call(b, f"llvm.x86.{name}", _WORDS, b.bitcast(sums, _SHORTS), _SHORTS(1))
+    return call(
+        b, f"llvm.x86.{name}", _WORDS, b.bitcast(sums, _SHORTS), b.bitcast(factors, _SHORTS)
+    )
 
 
 def _spread(b: Builder, number: Value, count: int) -> Value:

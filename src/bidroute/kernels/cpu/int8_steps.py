@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bidroute.kernels.cpu import codes, vectors
 from bidroute.kernels.cpu.activations import roughly
-from bidroute.kernels.cpu.codes import BLOCK, FETCHED, STRIP_BLOCK, WIDTH_OF_1, WIDTH_OF_2
+from bidroute.kernels.cpu.codes import BLOCK, FETCHED, STRIP_BLOCK, UNITS, WIDTH_OF_1, WIDTH_OF_2
 from bidroute.kernels.cpu.launch import Share, Step, compiled, inlined, linked, own_part
 from bidroute.kernels.cpu.matrices import (
     FLOAT32,
@@ -63,7 +63,7 @@ def codes_at(address: Address, height: int, width: int) -> Matrix:
 def pack(share: Share, weights: Stack, count: int, strips: Address, steps: Matrix) -> None:
     """Round `count` matrices, each filled up with zeros to whole blocks on both sides.
 
-    `steps` has a row for each panel, and gets the step of each of its outputs.
+    `steps` has a row for each panel, and gets the unit of each of its outputs.
     """
     blocks, panels = pieces(weights.first.width, BLOCK), pieces(weights.first.height, BLOCK)
     numbers = dense(share.scratch, 1, blocks * BLOCK)
@@ -77,11 +77,14 @@ def pack(share: Share, weights: Stack, count: int, strips: Address, steps: Matri
             for block in range(1, blocks):
                 least = codes.weight_step(at(numbers, 0, block * BLOCK))
                 step = least if least > step or math.isnan(least) else step
-            vectors.write_real(at(steps, panel, row), step)
+            unit = step / UNITS
+            vectors.write_real(at(steps, panel, row), unit)
             strip, place = divmod(panel * BLOCK + row, WIDTH)
             for block in range(blocks):
                 target = strips + ((strip * blocks + block) * STRIP_BLOCK + 4 * place)
-                codes.round_weights(at(numbers, 0, block * BLOCK), step, target)
+                source = at(numbers, 0, block * BLOCK)
+                units = UNITS if math.isnan(unit) else math.ceil(codes.weight_step(source) / unit)
+                codes.round_weights(source, units * unit, units, target)
 
 
 @Step
