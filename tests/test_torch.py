@@ -31,6 +31,7 @@ NAMED_TUPLES = {"_asdict", "_fields", "_replace"}
 OF_OTHER_LIBRARIES = {
     "_utils/threads.py": {"_context"},
     "routes/gates/interface.py": {"_apply_gate", "_experts_implementation"},
+    "runtimes/decoder_trace.py": {"_attn_implementation"},
     "hf/frontends.py": {"_batch_size", "_preprocess_params", "_postprocess_params"},
     "hf/loader.py": {"_keys_to_ignore_on_save"},
     "hf/wrappers.py": {"_load_with_module_classes"},

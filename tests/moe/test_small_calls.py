@@ -145,3 +145,19 @@ def test_weights_of_the_wrong_shape_get_the_usual_error():
     layer.experts.down = nn.Parameter(torch.randn(5, 24, 20))
     with pytest.raises(ValueError, match="must be"):
         layer(torch.randn(1, 24))
+
+
+@torch.no_grad()
+def test_a_lone_item_keeps_its_routers_tangent():
+    layer = MixtureOfExperts([nn.Linear(16, 16) for _ in range(4)], TopKRouter(16, 4, 2)).eval()
+    x, tangent = torch.randn(2, 4, 16)
+    alone, together = (torch.func.jvp(layer, (x[:n],), (tangent[:n],))[1] for n in (1, 4))
+    assert_close(alone, together[:1])
+
+
+def test_bounds_that_contradict_each_other_are_left_to_torch():
+    router, x = BiddingRouter(16, 8, min_experts=4).eval(), torch.randn(1, 16)
+    router.max_experts = 2
+    expected = router(x)
+    with torch.no_grad():
+        assert_close(router(x), expected)

@@ -15,6 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sparse_models import on_the_interface, tiny
 from torch.testing import assert_close
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import bidroute
 import bidroute.hf
@@ -229,3 +231,27 @@ def test_a_gate_decides_in_its_kernel_as_it_does_for_a_listener(runtime, launche
     assert_close(logits(model), exact, atol=1e-4 if runtime == "torch" else 0.01, rtol=0)
     assert launched["sift"] == (2 * 5 if runtime == "torch" else 0)
     assert error(full, exact) > 0.02
+
+
+def test_an_attention_function_of_the_users_is_not_fused(launched):
+    def windowed(module, q, k, v, mask, **options):
+        start = max(0, k.shape[2] - 8) if q.shape[2] == 1 else 0
+        return sdpa_attention_forward(module, q, k[:, :, start:], v[:, :, start:], mask, **options)
+
+    with mock.patch.dict(ALL_ATTENTION_FUNCTIONS._global_mapping, sdpa=windowed):
+        stock, model = pair("llama")
+        assert_near(logits(model, padded=False), logits(stock, padded=False))
+    assert not launched["after"]
+
+
+@pytest.mark.parametrize("change", ["activation", "hook"])
+def test_a_change_inside_the_experts_is_followed(change):
+    stock, model = pair("mixtral")
+    before = logits(model)
+    for block in (*stock.model.layers, *model.model.layers):
+        if change == "hook":
+            block.mlp.experts.act_fn.register_forward_hook(lambda _, x, y: -y)
+        else:
+            block.mlp.experts.act_fn = torch.nn.Sigmoid().eval()
+    assert_near(logits(model), logits(stock), 0.04)
+    assert error(before, logits(stock)) > 0.1

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_exporting
 
 from bidroute._torch import assume
+from bidroute._utils.passes import unobserved
 from bidroute._utils.probes import evaluating, probe
 from bidroute._utils.rejections import InputError
 from bidroute._utils.tensors import linear_dtype
@@ -45,7 +46,7 @@ class ExpertList(nn.ModuleList, Experts):
         """Run `x` [items, ...] through the experts that it `won` [items, experts]."""
         if is_exporting():
             return self._exported(x, won, weights)
-        if serving(self) and x.shape[0] == 1 and x.is_floating_point():
+        if serving(self) and x.shape[0] == 1 and x.is_floating_point() and unobserved(x, weights):
             return self._one(x, won, weights)
         counts = won.sum(0).tolist()
         winners = won.T.nonzero()[:, 1].split(counts) if any(counts) else ()

@@ -38,7 +38,7 @@ class Rules(NamedTuple):
     def plain(self) -> bool:
         """Whether a kernel can follow them: one price, and no places to fill with the cheapest."""
         several = isinstance(self.price, Tensor) and self.price.ndim > 0
-        return not several and (self.costs is None or not self.fewest)
+        return not several and self.fewest <= self.most and (self.costs is None or not self.fewest)
 
 
 class Weighting(NamedTuple):

@@ -61,6 +61,8 @@ class Form(NamedTuple):
 
 def recognise(block: nn.Module, parts: Parts, named: dict[str, Any]) -> Form | None:
     """The form of `block` for calls with arguments like these, if it is the usual one."""
+    if not _attends_in_torch(parts.attention):
+        return None
     twins = Twins([block, parts.attention, *parts.linears, *parts.norms], {parts.mlp: _mlp})
     made_up = noise()
     tokens, past = min(named[TOKENS].shape[1], _NEW), 0 if named.get(CACHE) is None else _PAST
@@ -148,6 +150,16 @@ class _Cache:
         if any(name not in named or value is not named[name] for name, value in forwarded.items()):
             return None
         return Form(weights, rest[0], list(forwarded) if options else None)
+
+
+def _attends_in_torch(attention: nn.Module) -> bool:
+    """Whether it calls transformers' own function. Another might branch on the length of a text."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    config: Any = getattr(attention, "config", None)  # It has no public name for its choice.
+    chosen = None if config is None else config._attn_implementation
+    return ALL_ATTENTION_FUNCTIONS.get(chosen) is sdpa_attention_forward
 
 
 def _sorted_out(module: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bidroute._torch import hooks_of, parameters_of
+from bidroute._utils.hooks import watched
 from bidroute._utils.rejections import call_theirs
 from bidroute._utils.tensors import mismatch
 from bidroute._utils.wrappers import is_patched, wrappers_of
@@ -29,13 +30,21 @@ class FusedExperts:
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self._table = module, parameters_of(module)
-        self._names = set(self._table)
+        self._names, self._inside = set(self._table), stock_children(module)
+        self._attributes: Attributes | None = None
+        self._packed: Any = None
 
     def packed(self) -> Any:
         """Their `PackedExperts`, if those may take the call under way."""
         # An adapter on a weight takes that out of the table for the length of the call.
-        usual = self._table.keys() == self._names and not torch.is_grad_enabled()
-        return self._packed if usual else None
+        if self._table.keys() != self._names or torch.is_grad_enabled():
+            return None
+        if watched(before=self._inside, after=self._inside):
+            return None
+        if self._attributes is None or not self._attributes.holds:
+            self._packed = self._pack()
+            self._attributes = Attributes([self.module, *self._inside])
+        return self._packed
 
     def __call__(
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
@@ -51,12 +60,12 @@ class FusedExperts:
             return None
         return packed(x, index.long(), weights)  # type: ignore[no-any-return]
 
-    @cached_property
-    def _packed(self) -> Any:
+    def _pack(self) -> Any:
         from bidroute.kernels.cpu.int8_experts import PackedExperts
         from bidroute.routes.gates import interface  # It needs transformers.
 
         experts: Any = self.module
+        vars(experts).pop("bidroute_activation", None)  # It may have changed since.
         if interface.refusal(experts) or is_patched(experts):
             return None
         return PackedExperts(interface.parameters_of(experts), experts.bidroute_activation)
