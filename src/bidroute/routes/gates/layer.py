@@ -204,7 +204,8 @@ class PricedGate(AddedLayer):
             first = torch.zeros(tokens, dtype=torch.bool, device="cpu")
         own = buffers_of(bidder)
         fields: list[Any] = [own[name] for name in Gate._fields[:5]]
-        return Gate._make([*fields, self.power, first.contiguous(), bidder.least_share, rules])
+        fields += self.power, first.contiguous(), bidder.least_share, rules
+        return Gate(*fields)
 
     def _few(self, x: Tensor, index: Tensor, weights: Tensor) -> tuple[Tensor, Tensor] | None:
         """For a few tokens, `forward` in a kernel. A loser's number is one past the last."""
