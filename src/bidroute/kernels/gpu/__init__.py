@@ -22,8 +22,8 @@ _devices: tuple[str, ...] = ()
 def use_triton(enabled: bool = True) -> None:
     """Run this process's bfloat16 and float16 `FeedForwardExperts` on CUDA in Triton kernels.
 
-    They are off by default: they are checked in Triton's interpreter and compile for NVIDIA GPUs,
-    but have not been run on one. With `TRITON_INTERPRET=1` they also take CPU tensors.
+    They are off by default: they have run on an H100, but have not been timed. With
+    `TRITON_INTERPRET=1` they also take CPU tensors.
 
     Examples:
         >>> use_triton(False)
