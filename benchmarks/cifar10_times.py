@@ -10,6 +10,7 @@ import copy
 import tempfile
 from collections.abc import Callable
 
+import mute_telemetry  # noqa: F401
 import onnxruntime
 import torch
 from cifar10 import BidNet, Static, deployed, example, milliseconds, tower
