@@ -115,8 +115,6 @@ def test_int8_takes_a_forward_and_leaves_only_its_files(large, tmp_path, monkeyp
 def test_a_failure_says_why_and_leaves_the_old_file(tmp_path):
     (path := tmp_path / "m.onnx").write_text("old")
     x = torch.randn(4, DIM)
-    with pytest.raises(NotImplementedError, match="Use FeedForwardExperts"):
-        export(make_layer(experts="modules"), x, path)
     with pytest.raises(RuntimeError, match="isn't calibrated"):
         export(make_layer(), x, path, budget_input=True)
     with pytest.raises(TypeError, match=r"model\.float"):

@@ -71,7 +71,7 @@ def compare(folder: Path, data: str, columns: Columns) -> tuple[Comparison, bool
     x = bidroute.hf.load(folder)
     chosen = bidroute.report(x).chosen
     assert chosen is not None
-    budgets = [chosen.compute] if chosen.routes and chosen.compute else None
+    budgets = [chosen.compute] if chosen.routes and chosen.compute is not None else None
     table = bidroute.hf.compare(x, given, budgets, **_how(x, str(folder), use))
     if not (good := table.rows[-1].loss <= notes["max_loss"]):
         say(f"On these samples it loses more than {notes['max_loss']:.2%}.", insist=True)
