@@ -13,6 +13,7 @@ import transformers as tf
 from architectures import DENSE, TEXT
 from builders import assert_same, snapshot
 from PIL import Image
+from sparse_models import tiny
 from torch.testing import assert_close
 
 import bidroute.hf
@@ -108,6 +109,17 @@ def test_a_generation_is_recorded_as_the_pass_that_gives_its_logits(name, beams)
         assert_close(batch[CALL].repeat(other).sequences, output.sequences)
         assert (batch[CALL].scores(other) != scores).any(1).all()
         assert beams > 1 or len(scores) == len(logits)
+
+
+@pytest.mark.filterwarnings("ignore:.*lower k")
+def test_a_published_model_is_sped_up_on_the_text_that_it_writes():
+    model = tiny("granitemoe", num_hidden_layers=2).eval()
+    processor = tokenizer(padding_side="left", model_input_names=["input_ids", "attention_mask"])
+    options = {"processor": processor, "call_options": {"max_new_tokens": 3}}
+    bidroute.hf.speed_up(model, texts(), max_loss=0.3, time_limit=1e5, **options)
+    report = bidroute.report(model)
+    assert report.chosen.routes == ("gates",)
+    assert "generated" in repr(report)
 
 
 def test_an_encoder_decoder_needs_no_decoder_inputs():

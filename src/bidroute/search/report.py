@@ -80,7 +80,7 @@ class Comparison:
         alike = [row for row in self.rows if row.runtime == chosen.runtime]
         precision = next((row.speed_up for row in alike if not row.routes), 1.0)
         full = max(
-            (row for row in alike if row.route == chosen.route), key=lambda r: r.compute or 1
+            (row for row in alike if row.route == chosen.route), key=lambda r: r.compute or 0
         )
         padding = max(full.speed_up / precision, 1)
         return Gains(precision, padding, chosen.speed_up / precision / padding)
