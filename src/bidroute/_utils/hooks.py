@@ -33,6 +33,11 @@ def unhooked(*modules: Any) -> bool:
     return True
 
 
+def hook_tables(modules: Iterable[nn.Module | None]) -> list[Any]:
+    """The live tables of their forward hooks, before and after. None stands for all modules."""
+    return [hooks_of(m, before=side) for m in modules for side in (True, False)]
+
+
 def watched_in_backward(modules: Iterable[nn.Module]) -> bool:
     """Whether a user's hook gets the gradients of any of these modules."""
     return any(_is_users(hook) for module in modules for hook in backward_hooks_of(module))
@@ -41,7 +46,7 @@ def watched_in_backward(modules: Iterable[nn.Module]) -> bool:
 @contextmanager
 def muted(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Have the user's forward hooks on these modules do nothing, in any thread, within `with`."""
-    tables: list[Any] = [hooks_of(m, before=side) for m in modules for side in (True, False)]
+    tables = hook_tables(modules)
     found = [
         (hooks, key, hook) for hooks in tables for key, hook in hooks.items() if _is_users(hook)
     ]

@@ -27,6 +27,11 @@ class BlockWeights(NamedTuple):
     norm_first: bool
 
 
+def affine(weight: Tensor, bias: Tensor | None) -> Affine:
+    """In float32, with zeros for a missing `bias`."""
+    return weight.float(), weight.new_zeros(len(weight)).float() if bias is None else bias.float()
+
+
 def reference(block: BlockWeights, x: Tensor, bias: Tensor | None) -> Tensor:
     """In float32, for tokens [B, L, D] with a `bias` [B, 1, 1, L] on their scores as keys."""
 

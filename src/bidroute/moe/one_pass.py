@@ -9,6 +9,7 @@ from bidroute._utils.hooks import unhooked
 from bidroute._utils.passes import unobserved
 from bidroute._utils.tensors import autocasts
 from bidroute.core.auction import Auction, Terms
+from bidroute.core.context import SamplePrices
 from bidroute.experts import FeedForwardExperts
 from bidroute.kernels.choice import is_usual
 from bidroute.kernels.routing import serving, suits
@@ -33,7 +34,7 @@ def one_pass(layer: MixtureOfExperts, x: Tensor) -> Tensor | None:
     terms = None
     if isinstance(auction := children_of(router).get("auction"), Auction):
         price = layer.context.own_price
-        if isinstance(price, tuple):  # one for each sample
+        if isinstance(price, SamplePrices):
             return None
         terms = Terms(auction.price if price is None else price, layer.meter.relative(x.device))
     if (decider := router.decider(terms)) is None or not suits(

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from bidroute._utils.rejections import Rejection, call_theirs
 from bidroute._utils.tensors import mismatch
-from bidroute.kernels.block import Affine
+from bidroute.kernels.block import affine
 from bidroute.kernels.decoder import DecoderCall, DecoderWeights, Norm, adding, projected, reference
 from bidroute.runtimes.block_trace import ATTENTION, LAYOUTS
 from bidroute.runtimes.runtime import has_own_weight
-from bidroute.runtimes.stand_ins import Trace, Twins, noise, stock_children
+from bidroute.runtimes.stand_ins import Trace, Twins, noise, stock_children, unwatched
 
 TOKENS, TABLES, MASK, CACHE = "hidden_states", "position_embeddings", "attention_mask", "cache"
 # None of these has a threshold, which a few tokens might stay below.
@@ -77,12 +77,13 @@ def recognise(block: nn.Module, parts: Parts, named: dict[str, Any]) -> Form | N
         own[CACHE] = cache
     others = [value for name, value in named.items() if name not in own]
     given, twin = named | own, twins[block]
-    with Trace(_PLAIN, twins.others() + others) as trace:
+    with Trace(_PLAIN, unwatched(twins) + others) as trace:
         y = call_theirs(twin.forward, **given)
     if not trace.plain or len(trace.attentions) != 1 or len(cache.calls) != bool(past):
         return None
 
-    ((q, k, scale),), (*firsts, out) = trace.attentions, [_affine(twins[m]) for m in parts.linears]
+    ((q, k, scale),) = trace.attentions
+    *firsts, out = (affine(twins[m].weight, twins[m].bias) for m in parts.linears)
     size, inner = q.shape[-1], len(firsts[0][0])
     if len(firsts[1][0]) != len(firsts[2][0]) or inner % len(firsts[1][0]) or inner % size:
         return None
@@ -174,11 +175,6 @@ def _sorted_out(module: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
 
 def _mlp(x: Tensor) -> Tensor:
     return _SMALL * x * x
-
-
-def _affine(linear: Any) -> Affine:
-    weight, bias = linear.weight, linear.bias
-    return weight, weight.new_zeros(len(weight)) if bias is None else bias
 
 
 def _norm(module: Any) -> Norm:

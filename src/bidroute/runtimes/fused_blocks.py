@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bidroute._torch import hooks_of
+from bidroute._utils.hooks import hook_tables
 from bidroute._utils.passes import own_precision, unobserved
 from bidroute._utils.rejections import Rejection, call_theirs
 from bidroute._utils.tensors import mismatch
@@ -26,6 +26,7 @@ from bidroute.core.layer import RoutedLayer
 from bidroute.core.packed import PackedMask
 from bidroute.kernels.block import reference
 from bidroute.runtimes.block_trace import BlockTrace
+from bidroute.runtimes.stand_ins import noise, unwatched
 from bidroute.runtimes.watch import Attributes
 
 _SAMPLES, _TOKENS, MOST_TRACES = 2, 7, 16
@@ -60,9 +61,7 @@ class FusedBlock:
         self._module, self._parts = module, _parts(module)
         every = [module, *self._parts]
         self._names = list(arguments_of(type(module).forward))[1:]
-        self._hooks = [
-            hooks_of(m, before=side) for m in (None, *self._parts) for side in (True, False)
-        ]
+        self._hooks = hook_tables((None, *self._parts))
         self._altered = any(
             isinstance(m, RoutedLayer) or is_patched(m) or hasattr(m, "adapter_layer_names")
             for m in every
@@ -136,17 +135,11 @@ class FusedBlock:
         self, like: Tensor, named: dict[str, Any], samples: int, tokens: int, dry: bool = False
     ) -> tuple[BlockTrace, Tensor, Tensor | None, Any] | None:
         """The trace of a made-up call, with its tokens, its bias and its output."""
-        draw = torch.Generator().manual_seed(0)
-
-        def made_up(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=draw, device="cpu").to(like.dtype)
-
-        x, bias = made_up(samples, tokens, like.shape[2]), None
+        made_up = noise()
+        x, bias = made_up(samples, tokens, like.shape[2]).to(like.dtype), None
         if name := _mask_name(named):
-            named = named | {name: (bias := made_up(samples, 1, 1, tokens))}
-        # Only parameters are watched for changes, so the block may read no other tensor.
-        modules = self._module, *self._parts
-        others = (t for m in modules for t in (*vars(m).values(), *m.buffers(recurse=False)))
+            named = named | {name: (bias := made_up(samples, 1, 1, tokens).to(like.dtype))}
+        others = unwatched([self._module, *self._parts])
         unread = [t for t in (*named.values(), *others) if isinstance(t, Tensor) and t is not bias]
         trace, forward = BlockTrace(unread, bias, dry), type(self._module).forward
 

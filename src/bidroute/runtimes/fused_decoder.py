@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from bidroute._torch import hooks_of
+from bidroute._utils.hooks import hook_tables
 from bidroute._utils.passes import unobserved
 from bidroute._utils.wrappers import arguments_of, is_patched, wrappers_of
 from bidroute.core.key_bias import BIASED
@@ -39,7 +39,7 @@ class FusedDecoder:
         inside = [parts.attention, *parts.linears, *parts.norms]
         self._watched, self._weight = [module, *inside], parts.linears[0].get_parameter("weight")
         self._names = list(arguments_of(type(module).forward))[1:]
-        self._hooks = [hooks_of(m, before=side) for m in (None, *inside) for side in (True, False)]
+        self._hooks = hook_tables((None, *inside))
         wrapped = any(not isinstance(w, Shortcut) for m in inside for w in wrappers_of(m))
         self._altered = wrapped or any(map(is_patched, self._watched))
         self._attributes = Attributes(self._watched)

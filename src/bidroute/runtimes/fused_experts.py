@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bidroute._torch import hooks_of, parameters_of
-from bidroute._utils.hooks import watched
+from bidroute._torch import parameters_of
+from bidroute._utils.hooks import hook_tables, watched
 from bidroute._utils.rejections import call_theirs
 from bidroute._utils.tensors import mismatch
 from bidroute._utils.wrappers import is_patched, wrappers_of
@@ -18,7 +18,7 @@ from bidroute.kernels.routing import TopK
 from bidroute.runtimes.block_trace import LAYOUTS
 from bidroute.runtimes.entrances import Shortcut
 from bidroute.runtimes.runtime import plain_rows
-from bidroute.runtimes.stand_ins import Trace, Twins, apart, noise, stock_children
+from bidroute.runtimes.stand_ins import Trace, Twins, apart, noise, stock_children, unwatched
 from bidroute.runtimes.watch import Attributes
 
 _PLAIN = LAYOUTS | {"linear", "float", "type_as", "softmax", "topk", "sum", "div", "div_"}
@@ -82,7 +82,7 @@ class FusedMixture:
         self._block, self._experts = block, experts
         modules = block, self._router, experts.module
         self._gate = getattr(experts.module, "priced_gate", None)
-        self._hooks = [hooks_of(m, before=side) for m in (None, *modules) for side in (True, False)]
+        self._hooks = hook_tables((None, *modules))
         self._altered = any(map(is_patched, modules)) or not all(
             isinstance(w, Shortcut) or getattr(w, "func", w).__module__.startswith(_GATES)
             for m in modules
@@ -147,7 +147,7 @@ class FusedMixture:
 
         twins = Twins([self._block, self._router], {self._experts.module: experts})
         own = vars(twins[self._router])["weight"] = made_up(*weight.shape) / weight.shape[1] ** 0.5
-        with Trace(_PLAIN, twins.others()) as trace:
+        with Trace(_PLAIN, unwatched(twins)) as trace:
             out = call_theirs(twins[self._block].forward, x)
         if not trace.plain or [*map(len, calls)] != [3] or type(out) is not Tensor:
             return None

@@ -32,10 +32,6 @@ class Twins(dict[nn.Module, Any]):
             }
             own |= {n: self.get(m, instead.get(m)) for n, m in module.named_children()}
 
-    def others(self) -> list[Any]:
-        """All that the modules hold but their parameters, which alone are watched for changes."""
-        return [t for m in self for t in (*vars(m).values(), *m.buffers(recurse=False))]
-
 
 class Trace(TorchFunctionMode):
     """Notes whether only operators of these `names` run, and none on what must stay `unread`.
@@ -85,3 +81,8 @@ def noise() -> Callable[..., Tensor]:
 def stock_children(module: nn.Module) -> list[nn.Module]:
     """Its children, but for those that a route or a runtime has added."""
     return [child for child in module.children() if not isinstance(child, Addition)]
+
+
+def unwatched(modules: Iterable[nn.Module]) -> list[Any]:
+    """All that the modules hold but their parameters, which alone are watched for changes."""
+    return [t for m in modules for t in (*vars(m).values(), *m.buffers(recurse=False))]

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bidroute._torch import hooks_of
+from bidroute._utils.hooks import hook_tables
 from bidroute._utils.passes import unobserved
 from bidroute._utils.wrappers import is_patched
 from bidroute.core.layer import RoutedLayer
-from bidroute.kernels.block import LARGEST_HEAD, Affine, BlockWeights
+from bidroute.kernels.block import LARGEST_HEAD, BlockWeights, affine
 from bidroute.routes.route import Addition
 from bidroute.runtimes.fused_blocks import layout_of
 from bidroute.runtimes.watch import Attributes
@@ -36,7 +36,7 @@ class FusedTorchLayer:
             for part in inside
             if isinstance(part, RoutedLayer) or not isinstance(part, Addition)
         ]
-        self._hooks = [hooks_of(m, before=side) for m in (None, *parts) for side in (True, False)]
+        self._hooks = hook_tables((None, *parts))
         self._attributes = Attributes([layer, *parts])
         own: Any = layer.activation
         kinds: dict[Any, str] = {F.relu: "relu", nn.ReLU: "relu", F.gelu: "gelu", nn.GELU: "gelu"}
@@ -90,16 +90,12 @@ class FusedTorchLayer:
         from bidroute.kernels.cpu.int8_block import Int8Block
 
         layer, attention = self._layer, self._attention
-        weight, bias = _affine(attention.in_proj_weight, attention.in_proj_bias)
+        weight, bias = affine(attention.in_proj_weight, attention.in_proj_bias)
         scales = torch.ones_like(bias)
         scales[: attention.embed_dim] = attention.head_dim**-0.5
         modules = attention.out_proj, layer.linear1, layer.linear2, layer.norm1, layer.norm2
-        out, up, down, first, second = (_affine(each.weight, each.bias) for each in modules)
+        out, up, down, first, second = (affine(each.weight, each.bias) for each in modules)
         epsilons = layer.norm1.eps, layer.norm2.eps
         rest = attention.num_heads, str(self._activation), layer.norm_first
         qkv = weight * scales[:, None], bias * scales
         return Int8Block(BlockWeights(qkv, out, up, down, (first, second), epsilons, *rest))
-
-
-def _affine(weight: Tensor, bias: Tensor | None) -> Affine:
-    return weight.float(), weight.new_zeros(len(weight)).float() if bias is None else bias.float()
