@@ -185,6 +185,15 @@ def test_a_bare_causal_model_gives_only_its_last_token():
     assert tokens[0, :-1].isnan().all()
 
 
+def test_the_decoder_of_an_encoder_is_left_alone(caplog):
+    sizes = {"encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    model = tf.MvpModel(tf.MvpConfig(d_model=32, vocab_size=30, use_cache=False, **sizes)).eval()
+    caplog.set_level("INFO", "bidroute")
+    options = {"route": "tokens", "steps": 2, "forward": lambda m, batch: m(**batch)[0][:, -1]}
+    convert(model, [prompts("right")], target_compute=0.8, **options)
+    assert "left decoder.layers: its blocks are those of a decoder" in caplog.text
+
+
 def test_a_stack_that_fills_a_cache_is_refused():
     batch = prompts(logits_to_keep=1, use_cache=True)
     with pytest.raises(ValueError, match="its blocks fill a cache"):

@@ -28,6 +28,8 @@ _READ = (
 def with_reader(task: Task, stack: Stack, batch: Any) -> Convention | str:
     """The stack's convention, with the model that reads only its last token. Or else why not."""
     model, block = _model_and_last_block(task, stack)
+    if _has_a_decoder(model):
+        return "its blocks are those of a decoder, which attends to an encoder too"
     spoiled: list[bool] = []  # for each call of the model, whether its output shows it
 
     def spoil(_: nn.Module, args: Any, kwargs: dict[str, Any], out: Any) -> Any:
@@ -58,7 +60,7 @@ def with_reader(task: Task, stack: Stack, batch: Any) -> Convention | str:
 def decoder_of(task: Task, stack: Stack, batch: Any) -> str:
     """The blocks that give the same with only one of each of the stack's tokens, or else ""."""
     model, block = _model_and_last_block(task, stack)
-    if not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+    if not _has_a_decoder(model):
         return ""
     inside = set(model.modules())
     decoders = {
@@ -82,6 +84,10 @@ def decoder_of(task: Task, stack: Stack, batch: Any) -> str:
                 if mismatch(main_tensor(task.run(batch)), expected, dtype) <= WHOLE_MODEL:
                     return relative(name, stack.name)
     return ""
+
+
+def _has_a_decoder(model: nn.Module) -> bool:
+    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
 
 
 def _model_and_last_block(task: Task, stack: Stack) -> tuple[nn.Module, Block]:
