@@ -5,7 +5,6 @@ import json
 import logging
 import math
 import re
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +20,7 @@ from bidroute.judging import Row
 from bidroute.routes.tokens.placement import place_auctions
 from bidroute.runtimes import RUNTIMES, torch_16
 from bidroute.search.search import Search
+from bidroute.search.standings import Standings
 
 pytestmark = [pytest.mark.own_device, pytest.mark.filterwarnings("error:The model runs in")]
 IN_TORCH = ["torch", "torch-bf16", "torch-int8"]
@@ -137,6 +137,19 @@ def test_a_file_is_made_once_and_only_if_it_can_win(pace, exports, clock, said, 
 
 
 @pytest.mark.onnx
+@pytest.mark.parametrize(
+    ("hope", "order"), [(2, ["Exporting", "Timing"]), (1.2, ["Timing", "Exporting"])]
+)
+def test_a_doubtful_export_waits_for_the_routes(hope, order, clock, said, monkeypatch):
+    clock.overhead, clock.rate = lambda _: 1, clock.rate / 10
+    monkeypatch.setattr(Search, "_hope", lambda *_: hope)
+    speed_up(
+        mlp(), vectors(), runtime=["torch-int8", "onnx-int8"], kind="scores", routes=["experts"]
+    )
+    assert re.findall("Exporting|Timing", said.text) == order
+
+
+@pytest.mark.onnx
 def test_onnx_runtime_has_a_pace():
     assert all(0 < RUNTIMES[name].fastest_pace(4) < math.inf for name in ("onnx", "onnx-int8"))
 
@@ -204,8 +217,12 @@ def test_of_settings_about_as_fast_the_one_that_loses_less_wins(stock, milliseco
     assert best_of(rows).route == route
 
 
+def test_a_settings_slower_row_wins_if_it_beats_a_rival_in_both_time_and_loss():
+    found = [("tokens", 0.75, 0.0078, 292), ("tokens+depth", 1, 0, 330)]
+    found += [("tokens+depth", 0.62, 0.0054, 283), ("tokens+depth", 0.57, 0.0095, 279)]
+    rows = [Row(name, compute, lost, 0, 1, ms, 1600 / ms) for name, compute, lost, ms in found]
+    assert best_of(rows).compute == 0.62
+
+
 def best_of(rows):
-    search = Search.__new__(Search)
-    search.settings, search.max_loss = {"tokens": (), "tokens+depth": ()}, 0.01
-    search.bench = SimpleNamespace(table=SimpleNamespace(rows=rows))
-    return search.best()
+    return Standings(rows, max_loss=0.01).best()

@@ -14,7 +14,7 @@ from bidroute.search.search import Search
 
 def conclude(search: Search) -> bool:
     """Returns whether a setting was worth it."""
-    bench, max_loss, best = search.bench, search.max_loss, search.best()
+    bench, max_loss, best = search.bench, search.max_loss, search.standings.best()
     table, worth = bench.table, best is not None and best.speed_up >= WORTHWHILE
     lines = [f"Left out {name}: {reason}" for name, reason in search.reasons.items()]
     if search.clock.left < 0:

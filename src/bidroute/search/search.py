@@ -1,11 +1,13 @@
 """The search of `speed_up`: measures each runtime, and then each route in the best of them."""
 
 import copy
+import math
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple, TypeGuard, cast
+from itertools import chain
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +37,7 @@ from bidroute.search.plan import Clock, Workload
 from bidroute.search.races import spread
 from bidroute.search.report import UNROUTED, Row, figure
 from bidroute.search.screening import WORTHWHILE, useful_layers
+from bidroute.search.standings import CLEAR_GAIN, Standings, budget_of
 from bidroute.search.trial import Trial, resolved
 
 # The share of the time left that a fit may take, so that there is enough to judge it and go on.
@@ -42,13 +45,11 @@ _FIT_TIME = 0.33
 _FIT_SECONDS = 140  # A longer fit gains little, so it takes a longer time limit than the default.
 # An exported model takes at least this many times as long as its bare products.
 _AROUND_PRODUCTS = 1.25
+# An export goes before the routes if it may be this many times as fast as the best in PyTorch.
+_PROMISING = 1.3
+_EXPORT_PASSES = 20  # An export and its checks take as long as so many passes of the stock model.
 # Auctions take at least this share of an exported model's time.
 _EXPORTED_AUCTIONS = 0.15
-# Routes must make a runtime this many times as fast. Less may be the timing's noise.
-_CLEAR_GAIN = 1.05
-# Two settings are timed apart, so their times may differ by this factor from noise alone.
-_SAME_TIME = 1.1
-_SAME_LOSS = 0.1  # Losses that differ by less than this share of `max_loss` are not worth any time.
 # A metric that gains this much from less compute is one where lower is better.
 _IMPLAUSIBLE_GAIN = 0.1
 
@@ -91,6 +92,7 @@ class Search:
         watched = {each: clock.watching(each) for each in (trial.forward, trial.answer)}
         self.trial = trial._replace(forward=watched[trial.forward], answer=watched[trial.answer])
         self.bench.trial = self.trial
+        self.standings = Standings(self.bench.table.rows, max_loss)
         self._ground = self.bench.table.rows[0]  # the stock model, in the runtime that routes get
 
     def run(self, runtimes: list[str]) -> None:
@@ -101,10 +103,16 @@ class Search:
             if reason := obstacle(name, scope_of(self.model)):
                 self.reasons[name] = reason
         names = [name for name in runtimes if name not in self.reasons]
-        rows = [(self.export if RUNTIMES[name].exports else self.unrouted)(name) for name in names]
+        rows = [self.unrouted(name) for name in names if not RUNTIMES[name].exports]
+        doubtful: list[str] = []  # An export may take minutes, which the routes need more.
+        for name in (name for name in names if RUNTIMES[name].exports):
+            if self._hope(name) > _PROMISING:
+                rows.append(self.unrouted(name))
+            else:
+                doubtful.append(name)
         # Routes are fitted in PyTorch if they can be, since each export of them takes long.
         good = sorted(
-            filter(self._passes, rows),
+            filter(self.standings.passes, rows),
             key=lambda row: (RUNTIMES[row.runtime].exports, row.milliseconds),
         )
         if not good:
@@ -112,7 +120,7 @@ class Search:
         first, *others = good
         self._pace_by(first)
         self.routes()
-        for row in others:
+        for row in chain(others, filter(self.standings.passes, map(self.export, doubtful))):
             if RUNTIMES[row.runtime].exports:
                 self.carry_over(row, 1, _EXPORTED_AUCTIONS)
             elif first.loss + first.allowance - self.bench.resolution > self.max_loss / 3:
@@ -136,15 +144,22 @@ class Search:
             return self._measure(UNROUTED, 1.0, runtime, milliseconds)
 
     def export(self, runtime: str) -> Row | None:
-        """`unrouted`, unless the runtime's products alone are too slow."""
-        rows = [row for row in self.bench.table.rows[1:] if not row.routes and self._passes(row)]
-        if rows:
-            stock, rival = self.bench.table.rows[0], min(rows, key=lambda row: row.milliseconds)
-            pace = RUNTIMES[runtime].fastest_pace(min(round(self.workload.items), 1024))
-            if pace and 1e3 * _AROUND_PRODUCTS * stock.flops / pace > rival.milliseconds:
-                self.reasons[runtime] = f"its products are too slow to beat {rival.runtime}"
-                return None
-        return self.unrouted(runtime)
+        """`unrouted`, unless the runtime's products alone are too slow, or the time too short."""
+        if self._hope(runtime) < WORTHWHILE:
+            self.reasons[runtime] = "its products are too slow to beat the fastest runtime"
+        elif self.clock.left < _EXPORT_PASSES * self.workload.seconds:
+            self.reasons[runtime] = "too little time was left to export the model"
+        else:
+            return self.unrouted(runtime)
+        return None
+
+    def _hope(self, runtime: str) -> float:
+        """At best, how many times as fast it is as the fastest runtime so far, without routes."""
+        rival = self.standings.fastest(UNROUTED)
+        pace = rival and RUNTIMES[runtime].fastest_pace(min(round(self.workload.items), 1024))
+        if not rival or not rival.flops or not pace:
+            return math.inf
+        return rival.milliseconds * pace / (1e3 * _AROUND_PRODUCTS * rival.flops)
 
     def routes(self) -> None:
         """Try each route alone, and then the sets of them."""
@@ -152,7 +167,7 @@ class Search:
         for route in dict.fromkeys(route for routes in settings for route in routes):
             # A later route of a set has no use there unless the first is good.
             leaders = [routes[0] for routes in settings if route in routes]
-            if route in leaders or any(self._fastest(leader.name) for leader in leaders):
+            if route in leaders or any(self.standings.fastest(leader.name) for leader in leaders):
                 try:
                     self.alone(route)
                 except NothingToConvert as error:
@@ -173,7 +188,7 @@ class Search:
             layers = route.find(task)
         else:
             self.say(f"Timing what {route.name} could save")
-            best = self._fastest(*self.settings)
+            best = self.standings.fastest(*self.settings)
             rival = 1 if best is None else best.speed_up / self._ground.speed_up
             layers = useful_layers(self.bench, runtime, route, task, rival)
         self.say(f"Fitting {route.name}")
@@ -198,13 +213,13 @@ class Search:
         """Give the installed route plainer bids, if those pass at a lower budget than its own."""
         runtime, rows = self._ground.runtime, self.bench.table.rows
         fitted = [row for row in rows if (row.route, row.runtime) == (route.name, runtime)]
-        lowest = min(map(_budget, filter(self._passes, fitted)), default=0)
+        lowest = min(map(budget_of, filter(self.standings.passes, fitted)), default=0)
         budgets = [each for each in route.simplify(self._layers[route]) if each < lowest - 0.01]
         if not budgets:
             return
         self.say(f"Trying {route.name} with plainer bids")
         state = _State.of(self.model, self._states[route.name, runtime].sample)
-        outdated = [row for row in fitted if row is not max(fitted, key=_budget)]
+        outdated = [row for row in fitted if row is not max(fitted, key=budget_of)]
         for compute in reversed(budgets):
             set_compute(self.model, compute)
             with ExitStack() as undo:
@@ -212,7 +227,7 @@ class Search:
                     return
                 row = self._measure(route.name, compute, runtime)
             # The table keeps only the rows of the bids that can be put back.
-            if not self._passes(row):
+            if not self.standings.passes(row):
                 rows.pop()
                 return
             rows[:] = [each for each in rows if each not in outdated]
@@ -220,15 +235,17 @@ class Search:
 
     def together(self, name: str, routes: Sequence[Route]) -> None:
         """Each alone has a price at which it loses `max_loss`. Those prices become one."""
-        least = _CLEAR_GAIN * self._ground.speed_up
+        least = CLEAR_GAIN * self._ground.speed_up
         rows = [
-            row for route in routes if (row := self._fastest(route.name)) and row.speed_up >= least
+            row
+            for route in routes
+            if (row := self.standings.fastest(route.name)) and row.speed_up >= least
         ]
         if len(rows) < len(routes):
             self.reasons[name] = "it needs each route to gain by itself"
             return
         self.say(f"Putting {' and '.join(route.name for route in routes)} under one price")
-        start = _budget(rows[0])
+        start = budget_of(rows[0])
         for row in rows:
             with ExitStack() as undo:
                 self.install(row, undo)
@@ -238,7 +255,7 @@ class Search:
             for route, row in zip(routes[1:], rows[1:], strict=True):
                 equate(self.model, self._layers[routes[0]], self._layers[route])
                 # Together, each route can have only about half of the loss.
-                start *= 1 - route.share * (1 - _budget(row)) / 2
+                start *= 1 - route.share * (1 - budget_of(row)) / 2
             # A route whose items are samples needs more of them for a dial.
             many = [self._states[each.name, rows[0].runtime] for each in routes if each.samples]
             sample = many[0].sample if many else self.task(start).batches.sample(16)
@@ -249,7 +266,7 @@ class Search:
 
         At best they reach a budget that is `lower` times theirs, and take this share more time.
         """
-        best, fitted = self._fastest(), self._fastest(*self.settings)
+        best, fitted = self.standings.fastest(), self.standings.fastest(*self.settings)
         if best is None or fitted is None:
             return
         share = fitted.milliseconds / self._ground.milliseconds
@@ -259,7 +276,7 @@ class Search:
             with ExitStack() as undo:
                 self.install(fitted, undo)
                 sample = self._states[fitted.route, fitted.runtime].sample
-                self.sweep(fitted.route, unrouted, _budget(fitted), sample)
+                self.sweep(fitted.route, unrouted, budget_of(fitted), sample)
 
     def task(self, target: float, samples: int | None = None) -> Task:
         """A fit that suits the time that is left. `samples` is as in `Route`."""
@@ -301,7 +318,7 @@ class Search:
 
         # A route that others may join only has to gain at all.
         joined = {each.name for routes in self.settings.values() if routes[1:] for each in routes}
-        leader = None if route in joined and unrouted is self._ground else self._fastest()
+        leader = None if route in joined and unrouted is self._ground else self.standings.fastest()
         with ExitStack() as undo:
             set_compute(model, start)
             if not self._serve(route, runtime, undo):
@@ -314,30 +331,6 @@ class Search:
             to_beat = leader.speed_up if leader else WORTHWHILE * unrouted.speed_up
             search(measure, start / top, (low / top, high / top), self.max_loss, to_beat)
 
-    def best(self) -> Row | None:
-        """Of the rows that are good enough and about as fast as any, the one that loses least."""
-        if (fastest := self._fastest()) is None:
-            return None
-        least = max(fastest.speed_up / _SAME_TIME, min(fastest.speed_up, WORTHWHILE))
-        near = {row: row.loss + row.allowance for row in self._finalists() if row.speed_up >= least}
-        most = min(near.values()) + _SAME_LOSS * self.max_loss
-        return min((row for row in near if near[row] <= most), key=lambda row: row.milliseconds)
-
-    def _fastest(self, *routes: str) -> Row | None:
-        return min(self._finalists(*routes), key=lambda row: row.milliseconds, default=None)
-
-    def _finalists(self, *routes: str) -> list[Row]:
-        """The rows that are good enough and may be fastest, of these routes or of all."""
-        wanted = routes or (UNROUTED, *self.settings)
-        good = [row for row in self.bench.table.rows if row.route in wanted and self._passes(row)]
-        # Once auctions are held, a lower budget is faster, whatever a short timing says.
-        ends: list[Row] = []
-        for setting in dict.fromkeys((row.route, row.runtime) for row in good):
-            own = [row for row in good if (row.route, row.runtime) == setting]
-            ends += max(own, key=_budget), min(own, key=_budget)
-        bars = {row.runtime: _CLEAR_GAIN * row.speed_up for row in good if not row.routes}
-        return [row for row in ends if not row.routes or row.speed_up >= bars.get(row.runtime, 0)]
-
     def install(self, row: Row, undo: ExitStack) -> None:
         """Put the routes of a row in, at its budget."""
         if not row.routes:
@@ -346,7 +339,7 @@ class Search:
             route.install(self.model, self._layers[route], undo)
         for name, state in self._states[row.route, row.runtime].layers.items():
             self.model.get_submodule(name).load_state_dict(state)
-        set_compute(self.model, _budget(row))
+        set_compute(self.model, budget_of(row))
 
     def warm(self, served: Served | None, row: Row) -> None:
         """Have the runtime of a row ready for the user's first call, without exporting again."""
@@ -414,9 +407,6 @@ class Search:
     def _routes_of(self, name: str) -> list[Route]:
         return [route for route in self._layers if route.name in names_in(name)]
 
-    def _passes(self, row: Row | None) -> TypeGuard[Row]:
-        return row is not None and row.loss + row.allowance <= self.max_loss
-
 
 class _State(NamedTuple):
     """How to get a calibrated setting back."""
@@ -428,10 +418,6 @@ class _State(NamedTuple):
     def of(cls, model: nn.Module, sample: list[Any]) -> _State:
         layers = routed_layers(model).items()
         return cls({name: copy.deepcopy(layer.state_dict()) for name, layer in layers}, sample)
-
-
-def _budget(row: Row) -> float:
-    return 1 if row.compute is None else row.compute
 
 
 def _spans(forward: Forward, mask: str | None, model: nn.Module, batch: Any) -> Tensor:
