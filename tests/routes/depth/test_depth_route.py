@@ -134,7 +134,8 @@ def test_a_loser_gets_the_heads_output_for_its_guess():
     states = stock(**batch, output_hidden_states=True).hidden_states
     for row in (ran < 4).nonzero()[:, 0]:
         x, way_out = states[ran[row]][row, batch["attention_mask"][row] == 1], exits[ran[row] - 1]
-        guess = torch.cat([x[0], x.mean(0), x[:2].mean(0)]) @ way_out.guess + way_out.guess_bias
+        summary = torch.cat([x[0], x.mean(0), x[:2].mean(0)]) @ way_out.summary
+        guess = summary @ way_out.guess + way_out.guess_bias
         assert_close(
             logits[row], stock.classifier(stock.bert.pooler(guess[None, None]))[0], **CLOSE
         )

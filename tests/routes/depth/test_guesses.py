@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from bidroute.routes.depth.exit import KNOTS, Exit
-from bidroute.routes.depth.fitting import curve
+from bidroute.routes.depth.fitting import curve, through_a_summary
 from bidroute.routes.depth.readout import POOLS, Marks, Readout
 from bidroute.routes.depth.ridge import FOLDS, PENALTIES, Ridge
 
@@ -32,6 +32,16 @@ def test_noise_gets_a_high_penalty_and_a_line_a_low_one():
     ridge = Ridge(x := F.pad(torch.randn(200, 40), (0, 1)))  # One feature is constant.
     assert ridge.best_penalty(x[:, :1]) == PENALTIES[0]
     assert ridge.best_penalty(torch.randn(200, 1)) >= 1000
+
+
+@pytest.mark.parametrize("samples", [3, 300])
+def test_a_summary_keeps_the_main_directions_and_a_faint_one_that_the_head_reads(samples):
+    vectors = torch.randn(samples, 20) * torch.tensor([9.0] * 4 + [1] * 15 + [0.1]) + 5
+    narrow, widen = through_a_summary(outputs := 3 * vectors[:, -1:], vectors, 5)
+    summary = narrow(outputs, vectors)
+    assert summary.shape == (samples, 5)
+    assert_close(widen(summary)[:, -1], vectors[:, -1], atol=1e-3, rtol=0)
+    assert_close(widen(summary)[:, :4], vectors[:, :4], atol=0.2, rtol=0)
 
 
 def test_a_bid_is_the_best_gain_for_a_block_over_any_stretch():
@@ -74,3 +84,23 @@ def test_features_are_a_token_the_mean_and_the_first_texts_mean_or_the_maximum(p
     third = x[:, :2].mean(1) if paired else x[:, :4].amax(1)
     expected = torch.cat([x[:, 3], x[:, :4].mean(1), third], 1)
     assert_close(readout.features(x, readout.views(x, marks)), expected)
+
+
+@pytest.mark.own_device
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.parametrize(("outputs", "classes"), [(1, False), (3, False), (2, True), (5, True)])
+def test_the_kernel_gives_the_features_and_bids_of_plain_torch(outputs, classes, paired, dtype):
+    kernel = pytest.importorskip("bidroute.routes.depth.kernel")
+    readout, way_out = Readout("first", paired=paired), Exit(3 * 37, 4, outputs)
+    way_out.probe.normal_(std=0.2)
+    way_out.probe_bias.normal_()
+    way_out.set_curve(torch.linspace(-4, 4, KNOTS), torch.randn(KNOTS))
+    x = torch.randn(9, 6, 37).to(dtype).transpose(0, 1)
+    x[5, 1, 0] = torch.nan
+    real = torch.arange(9) < torch.tensor([9, 1, 4, 0, 7, 3])[:, None]
+    views = readout.views(x, Marks(real, (torch.arange(9) > 2).expand(6, 9)))
+    features, bids = kernel.appraise(way_out, x, views, classes)
+    expected = readout.features(x, views)
+    assert_close(features[:5], expected[:5])
+    assert_close(bids, way_out.bids(expected, classes), rtol=1e-4, atol=0, equal_nan=True)

@@ -6,20 +6,24 @@ from torch import Tensor
 from bidroute._utils.tensors import FullPrecisionBuffers
 
 KNOTS = 24
+_DIRECTIONS = 32
 
 
 class Exit(FullPrecisionBuffers):
-    """Two linear maps of a sample's features, and a curve that gives its bid.
+    """Linear maps of a sample's features, and a curve that gives its bid.
 
     The curve is kept as a sum of ramps, which takes the fewest operators. At batch 1, those count.
 
     Attributes:
-        guess, guess_bias: Give what the model would read from the last block.
+        summary: Gives the few numbers that a guess is made from. One map from all the features
+            would be as large as a block in int8, and at batch 1 take as long.
+        guess, guess_bias: Give, from those, what the model would read from the last block.
         probe, probe_bias: Give the model's output, for the bid alone.
         starts, scales, rises: Where each ramp starts, one over its width, and its height.
         level: The log of the bid before the first ramp.
     """
 
+    summary: Tensor
     guess: Tensor
     guess_bias: Tensor
     probe: Tensor
@@ -32,7 +36,8 @@ class Exit(FullPrecisionBuffers):
     def __init__(self, features: int, dim: int, outputs: int) -> None:
         super().__init__()
         shapes = {
-            "guess": (features, dim),
+            "summary": (features, summary_size(dim, outputs)),
+            "guess": (summary_size(dim, outputs), dim),
             "guess_bias": (dim,),
             "probe": (features, outputs),
             "probe_bias": (outputs,),
@@ -55,9 +60,19 @@ class Exit(FullPrecisionBuffers):
         ramps = (at - self.starts).mul_(self.scales).clamp_(0, 1)
         return torch.addmv(self.level, ramps, self.rises).exp_()
 
+    def reads(self, x: Tensor) -> bool:
+        """Whether it was fitted for tokens as wide as those of `x`, and lies on their device."""
+        probe = self.probe
+        return len(probe) == 3 * x.shape[-1] and probe.device == x.device
+
     def guesses(self, features: Tensor) -> Tensor:
         """[b, D]."""
-        return torch.addmm(self.guess_bias, features, self.guess)
+        return torch.addmm(self.guess_bias, features @ self.summary, self.guess)
+
+
+def summary_size(dim: int, outputs: int) -> int:
+    """A summary holds the probe's outputs, and the directions in which guesses vary most."""
+    return outputs + min(dim, _DIRECTIONS)
 
 
 def standing(outputs: Tensor, classes: bool) -> Tensor:

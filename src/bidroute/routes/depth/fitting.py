@@ -13,7 +13,7 @@ from bidroute.routes.depth.layer import DepthAuction
 from bidroute.routes.depth.passage import Stock
 from bidroute.routes.depth.readout import Marks
 from bidroute.routes.depth.recording import watch
-from bidroute.routes.depth.ridge import Ridge
+from bidroute.routes.depth.ridge import Line, Ridge
 from bidroute.routes.depth.stack import Call, hidden_state, with_state
 from bidroute.routes.losses import main_tensor
 from bidroute.routes.task import Task
@@ -24,6 +24,7 @@ _NEAR_SHARE, _NEAR_SAMPLES = 0.06, 20
 _DOUBT = 0.05
 # No bid is below this share of the mean, so at a low enough price every sample goes on.
 _LEAST_BID = 1e-4
+_HARDLY_A_PENALTY = 1e-3
 _SAME_HEAD = 0.25  # the most error with which it must give the outputs from the true vectors
 
 
@@ -95,13 +96,16 @@ def fit_exits(
         ridge = Ridge(features)
         # Most of a vector may mean nothing to the head, so the outputs choose the penalty.
         penalty = ridge.best_penalty(outputs)
-        lines = *ridge.line(observed.vectors, penalty), *ridge.line(outputs, penalty)
-        for buffer, values in zip(
-            (each.guess, each.guess_bias, each.probe, each.probe_bias), lines, strict=True
-        ):
-            buffer.copy_(values)
+        probe, whole = (ridge.line(y, penalty) for y in (outputs, observed.vectors))
+        narrow, guess = through_a_summary(probe(features), whole(features), len(each.guess))
+        summary = Line(*(narrow(*pair) for pair in zip(probe, whole, strict=True)))
+        each.probe.copy_(probe.weight)
+        each.probe_bias.copy_(probe.bias)
+        each.summary.copy_(summary.weight)
+        each.guess.copy_(guess.weight)
+        each.guess_bias.copy_(guess(summary.bias))
         probed.append(ridge.left_out(outputs, penalty))
-        guessed.append(ridge.left_out(observed.vectors, penalty))
+        guessed.append(guess(narrow(probed[-1], ridge.left_out(observed.vectors, penalty))))
     # A head that saturates forgives much of what a probe gets wrong.
     found = head(torch.cat([observed.vectors, *guessed]))
     exact, *given = (outputs, *probed) if found is None else found.split(len(outputs))
@@ -117,6 +121,22 @@ def fit_exits(
             standing(probed[index], classes)[:, 0], table[:, index:], costs[index + 1 :]
         )
         each.set_curve(knots, (bids.clamp(min=0) + least).log())
+
+
+def through_a_summary(
+    outputs: Tensor, vectors: Tensor, size: int
+) -> tuple[Callable[[Tensor, Tensor], Tensor], Line]:
+    """A linear map of `outputs` [N, C] and `vectors` [N, D] to so many numbers, and the way back.
+
+    With the outputs among those numbers, a linear head gives the same for what comes back.
+    """
+    centred = (vectors - vectors.mean(0)).double()
+    directions = torch.linalg.eigh(centred.T @ centred)[1][:, outputs.shape[1] - size :].float()
+
+    def narrow(outputs: Tensor, vectors: Tensor) -> Tensor:
+        return torch.cat([outputs, vectors @ directions], -1)
+
+    return narrow, Ridge(narrow(outputs, vectors)).line(vectors, _HARDLY_A_PENALTY)
 
 
 def curve(standings: Tensor, losses: Tensor, costs: Tensor) -> tuple[Tensor, Tensor]:

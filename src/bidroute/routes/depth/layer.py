@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from bidroute._torch import children_of, in_checkpoint
-from bidroute._utils.passes import refuse_recording
+from bidroute._utils.passes import refuse_recording, unobserved
 from bidroute._utils.probes import device_of, modules_in
 from bidroute._utils.tensors import without_autocast
 from bidroute._utils.wrappers import unwrap_forward, wrap_forward, wrappers_of
 from bidroute.core.auction import DIAL_POINTS, Auction, Routing
 from bidroute.core.context import Decision, SamplePrices, at_prices
 from bidroute.core.layer import Bill, RoutedLayer, Spending
+from bidroute.kernels import cpu
 from bidroute.routes.depth import costs
 from bidroute.routes.depth.exit import KNOTS, Exit
 from bidroute.routes.depth.passage import Forms, Passage, Stock, TracedPassage
@@ -27,6 +28,7 @@ from bidroute.routes.route import AddedLayer, host_of
 
 NAME = "depth_auction"
 _EDGE = 1e-4  # A budget that is this much below a step still counts as that step.
+_FEW_OUTPUTS = 16  # The fused kernel takes one at a time.
 # With these, transformers returns what a sample that has left never got.
 _ASKS_FOR_EVERY_BLOCK = "output_hidden_states", "output_attentions"
 
@@ -54,6 +56,8 @@ class DepthAuction(AddedLayer):
         stack: What is known of the blocks.
         exits: One before each block but the first.
     """
+
+    foresees = True
 
     def __init__(self, stack: Stack) -> None:
         super().__init__(num_experts=len(stack.dims))
@@ -192,8 +196,7 @@ class DepthAuction(AddedLayer):
         way_out, rows, bars = cast(Exit, self.exits[index - 1]), passage.rows, visit.bars
         assert bars is not None
         with without_autocast(x):
-            features = self.stack.readout.features(passage.bidders(x), passage.views)
-            bids = way_out.bids(features.detach(), self.stack.classes)
+            features, bids = self._appraise(way_out, passage.bidders(x), passage.views)
             passage.bids.append((rows, bids))
             bars = bars[:, index] if rows is None or len(bars) == 1 else bars[rows, index]
             kept = passage.settle(bids < bars, features, way_out.guesses)  # So a NaN goes on.
@@ -202,6 +205,17 @@ class DepthAuction(AddedLayer):
                 # Another route may hand its own state of each sample from block to block.
                 if keep := getattr(getattr(wrapper, "stack", None), "keep", None):
                     keep(kept)
+
+    def _appraise(self, way_out: Exit, x: Tensor, views: Tensor) -> tuple[Tensor, Tensor]:
+        """The features and the bids of the samples `x`."""
+        readout, classes = self.stack.readout, self.stack.classes
+        few = self.stack.outputs <= _FEW_OUTPUTS and not readout.channels_first
+        if few and _fuses(x, views) and way_out.reads(x):
+            from bidroute.routes.depth import kernel
+
+            return kernel.appraise(way_out, x, views, classes)
+        features = readout.features(x, views)
+        return features, way_out.bids(features.detach(), classes)
 
     def _prices_inside(
         self, index: int, rows: list[int], size: int
@@ -252,6 +266,14 @@ class DepthAuction(AddedLayer):
 
     def extra_repr(self) -> str:
         return f"{self.num_experts} blocks, read at the {self.stack.readout.pool} position"
+
+
+def _fuses(x: Tensor, views: Tensor) -> bool:
+    """Whether the fused kernel can read these."""
+    if torch.compiler.is_compiling() or not (x.is_cpu and views.is_cpu and unobserved(x, views)):
+        return False
+    plain = x.ndim == 3 and x.shape[1] == views.shape[2] and x.numel() > 0 and not x.requires_grad
+    return plain and x.dtype in cpu.DTYPES and cpu.missing() is None
 
 
 class _Step:

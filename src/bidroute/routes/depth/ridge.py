@@ -19,6 +19,9 @@ class Line(NamedTuple):
     weight: Tensor
     bias: Tensor
 
+    def __call__(self, x: Tensor) -> Tensor:
+        return x @ self.weight + self.bias
+
 
 class Ridge:
     """Regresses any targets [N, C] on the features `x` [N, F], from one decomposition of those."""

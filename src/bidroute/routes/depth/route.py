@@ -26,7 +26,6 @@ from bidroute.routes.route import Layers, NothingToConvert, Route, unfuse
 from bidroute.routes.task import Task
 
 _MOST_SAMPLES = 4000
-# A dial runs its batches ten times.
 _CALIBRATION_SAMPLES = 128
 _SPARES_FROM = 5  # times as many batches as a dial takes
 # With fewer samples than this for each output, guesses are too poor to be worth a search's time.
