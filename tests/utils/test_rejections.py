@@ -58,7 +58,9 @@ def convert(model, route, batches=1):
 
 
 def speed_up(model, route):
-    return bidroute.speed_up(model, [text() for _ in range(6)], 0.3, routes=[route])
+    return bidroute.speed_up(
+        model, [text() for _ in range(6)], 0.3, routes=[route], runtime="torch"
+    )
 
 
 # Each runs, for the first time, inside a probe.

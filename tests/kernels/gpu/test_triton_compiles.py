@@ -23,11 +23,13 @@ GPUS = {
 }
 # Registers that don't fit go to a thread's stack, which is slow. A few words there do no harm.
 MAX_STACK_BYTES = 256
-CASES = [
-    *((gpu, 2048, 768, 128, 8, 16384) for gpu in ("A100", "H100", "B200")),
-    ("RTX 4090", 768, 128, 24, 6, 16384, "gelu", True),
-    ("H100", 67, 33, 5, 1, 1, "geglu_tanh", True),
-]
+CASES = {
+    "usual": [("H100", 2048, 768, 128, 8, 16384), ("H100", 67, 33, 5, 1, 1, "geglu_tanh", True)],
+    "other GPUs": [
+        *((gpu, 2048, 768, 128, 8, 16384) for gpu in ("A100", "B200")),
+        ("RTX 4090", 768, 128, 24, 6, 16384, "gelu", True),
+    ],
+}
 
 
 def compile_a_training_step(gpu, dim, hidden, count, k, items, activation="swiglu", bias=False):
@@ -69,23 +71,21 @@ def stack_bytes(kernel):
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
-@pytest.fixture(scope="module")
-def compiled():
-    command, environment = [sys.executable, __file__], os.environ | {"TRITON_INTERPRET": "0"}
+@pytest.mark.parametrize(
+    "cases", ["usual", pytest.param("other GPUs", marks=pytest.mark.exhaustive)]
+)
+def test_the_kernels_compile_and_fit_in_shared_memory_and_registers(cases):
+    command, environment = [sys.executable, __file__, cases], os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    return dict(zip(CASES, map(json.loads, done.stdout.splitlines()), strict=True))
-
-
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_the_kernels_compile_and_fit_in_shared_memory_and_registers(case, compiled):
-    names, shared, stacks = zip(*compiled[case], strict=True)
-    assert {"up", "project", "hidden_gradient", "weight_gradient"} < set(names)
-    assert max(shared) <= GPUS[case[0]][1], compiled[case]
-    assert max(stacks) <= MAX_STACK_BYTES, compiled[case]
+    for case, line in zip(CASES[cases], done.stdout.splitlines(), strict=True):
+        names, shared, stacks = zip(*json.loads(line), strict=True)
+        assert {"up", "project", "hidden_gradient", "weight_gradient"} < set(names)
+        assert max(shared) <= GPUS[case[0]][1], (case, line)
+        assert max(stacks) <= MAX_STACK_BYTES, (case, line)
 
 
 if __name__ == "__main__":
-    for case in CASES:
+    for case in CASES[sys.argv[1]]:
         kernels = compile_a_training_step(*case)
         print(json.dumps([(k.name, k.metadata.shared, stack_bytes(k)) for k in kernels]))

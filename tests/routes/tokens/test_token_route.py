@@ -351,7 +351,14 @@ def test_it_can_be_copied_served_by_threads_and_autocast():
     assert (model.bfloat16()(inputs[0].bfloat16()) - expected[0]).abs().median() < 0.02
 
 
-@pytest.mark.parametrize(("name", "fullgraph"), [("bert", True), ("vit", True), ("bert", False)])
+@pytest.mark.parametrize(
+    ("name", "fullgraph"),
+    [
+        ("bert", True),
+        pytest.param("vit", True, marks=pytest.mark.exhaustive),
+        pytest.param("bert", False, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_it_compiles_and_budgets_do_not_recompile(name, fullgraph):
     torch.compiler.reset()
     _, model, batch = pair(name)
