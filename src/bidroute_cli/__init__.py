@@ -21,4 +21,6 @@ def main() -> None:
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     from bidroute_cli.app import app
 
+    if not sys.stderr.isatty():  # A log gets the lines of progress, but no bars.
+        os.environ.setdefault("TQDM_DISABLE", "1")
     app()

@@ -1,6 +1,7 @@
 """What the two commands do."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,7 +60,9 @@ def speed_up(
     what = f"a {type(x).__name__}"
     text = card(model, output.resolve().name, what, report, max_loss, use.batch_size)
     (folder / "README.md").write_text(text, "utf-8")
-    say(f"Saving it. To use it: bidroute.hf.load({str(output)!r})", insist=True)
+    for weights in folder.rglob("*.safetensors"):  # Only their owner could read them.
+        shutil.copymode(folder / REPORT, weights)
+    say(f"To use the saved model: bidroute.hf.load({str(output)!r})", insist=True)
     return report
 
 

@@ -51,7 +51,7 @@ def test_a_model_is_sped_up_saved_loaded_and_compared(name, kind, tmp_path):
     report = json.loads(done.stdout)
     assert report == json.loads((out / "report.json").read_text())
     assert "bidroute.hf.load('fast')" in (out / "README.md").read_text("utf-8")
-    assert (out / "quality.png").exists()
+    assert (out / "model.safetensors").stat().st_mode == (out / "quality.png").stat().st_mode
 
     loaded = bidroute.hf.load(out)
     assert type(loaded).__name__ == kind

@@ -82,7 +82,7 @@ def test_questions_go_through_a_processor(caplog):
     model, pairs = tf.BertForQuestionAnswering(tf.BertConfig(**TEXT)), [("a b", t) for t in texts()]
     options = {"processor": tokenizer(), "call_options": {"batch_size": 8}, "routes": ["experts"]}
     assert route_of(bidroute.hf.speed_up(model, pairs, 0.3, **options)) == "experts"
-    assert "as for spans" in caplog.text
+    assert "judged as spans" in caplog.text
 
 
 @pytest.mark.parametrize("beams", [1, 3])
@@ -193,7 +193,7 @@ def test_a_cross_encoders_queries_are_judged_as_rankings(tmp_path, caplog):
     x = pytest.importorskip("sentence_transformers").CrossEncoder(saved(model, tmp_path))
     pairs = [(query, each) for each in texts(8) for query in "abcdef"]
     bidroute.hf.speed_up(x, pairs, **LOOSE, call_options={"batch_size": 8})
-    assert "as for scores, rankings" in caplog.text
+    assert "judged as scores, rankings" in caplog.text
 
 
 def test_a_zero_shot_pipeline_is_judged_on_other_labels_too():
@@ -208,7 +208,7 @@ def test_a_zero_shot_pipeline_is_judged_on_other_labels_too():
         bidroute.hf.compare(x, texts(12), [0.7, 1], other_labels=others, **options)
         for others in (["c", "d", "e"], [])
     )
-    assert "tokens: scores as for classes; scores for other labels as for" in both.caption
+    assert "with scores judged as classes; scores for other labels judged" in both.caption
     assert "other labels" not in own.caption
     assert both.rows[1].loss >= own.rows[1].loss > 1e-4 > both.rows[2].loss
 

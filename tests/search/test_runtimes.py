@@ -224,5 +224,14 @@ def test_a_settings_slower_row_wins_if_it_beats_a_rival_in_both_time_and_loss():
     assert best_of(rows).compute == 0.62
 
 
+def test_a_route_that_is_slower_than_its_runtime_does_not_win_by_a_lower_loss():
+    found = [("none", "torch-int8", 0.009, 2), ("depth", "torch-int8", 0.002, 1.9)]
+    found += [("none", "onnx", 0.002, 1.85)]
+    rows = [
+        Row(name, 1, lost, 0, 1, 1 / gain, gain, runtime) for name, runtime, lost, gain in found
+    ]
+    assert best_of(rows).runtime == "onnx"
+
+
 def best_of(rows):
     return Standings(rows, max_loss=0.01).best()

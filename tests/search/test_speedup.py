@@ -89,7 +89,7 @@ def test_a_metric_where_lower_is_better_is_caught():
     [
         (10, {}, "would be only"),
         (0.1, {"max_loss": 0.0003}, "The model is unchanged"),
-        (0, {"max_loss": 1e-5}, "too small"),
+        (0, {"max_loss": 1e-5}, "Few samples were held out"),
         (0, {"time_limit": 15}, "time ran out"),
     ],
 )
@@ -188,7 +188,7 @@ def test_compare_gives_a_table_and_a_plot_and_leaves_the_dial():
     assert table.rows[1].loss > table.rows[2].loss > 1e-6 > table.rows[3].loss
     assert table.rows[1].flops < table.rows[2].flops < table.rows[0].flops
     assert table.rows[1].milliseconds < table.rows[2].milliseconds < table.rows[0].milliseconds
-    assert "as for classes" in str(table)
+    assert "judged as classes" in str(table)
     assert len(table.plot().axes[0].lines) == 2
     with pytest.raises(ValueError, match="out of reach"):
         compare(model, [batch], [0.01])

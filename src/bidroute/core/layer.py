@@ -54,7 +54,6 @@ class RoutedLayer(Recorded):
     """
 
     bills_itself = True  # So `probe` leaves it out of the FLOPs of a module around it.
-    foresees = False  # whether, alone in a model, its bids at price 0 are those at every price
     length_first = False  # whether it reports as [batch, length] what it got the other way round
 
     def __init__(self, num_experts: int) -> None:

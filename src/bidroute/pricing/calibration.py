@@ -51,7 +51,7 @@ def calibrate(
 ) -> None:
     """Store the price of every budget in the model's `state_dict`, for `set_compute` and `budget`.
 
-    The batches are run up to 10 times, in eval mode. Other callers keep today's price throughout.
+    The batches are run 10 times, in eval mode. Other callers keep today's price throughout.
 
     Use data like what you will serve, which the model has not overfitted. It may be sorted. Of a
     stream with no length, the first 4,096 batches are read. A sharded model needs the same number
@@ -107,16 +107,12 @@ def find_dial(
                 undo.callback(auction.tiebreak.copy_, auction.tiebreak.clone())
                 auction.break_ties(free.tied)
             free = run(0)
-        if [layer.foresees for layer in market.layers.values()] == [True]:
-            curve = Curve(*(each.cpu() for each in free.curve()))
-            low, high = curve.computes[0].item(), free.compute.item()
-        else:
-            aims = [None] * (_READINGS - 2) + [target] * 2
-            readings = _take_readings(run, free, aims)
-            curve, low, high = _join(readings), readings[0].compute, readings[-1].compute
+        aims = [None] * _READINGS if target is None else [None] * (_READINGS - 2) + [target] * 2
+        readings = _take_readings(run, free, aims)
+        low, high = readings[0].compute, readings[-1].compute
         shares = torch.linspace(0, 1, DIAL_POINTS, dtype=torch.float32, device="cpu") ** 2
         budgets = low + (high - low) * shares
-        log_prices = curve.log_price(budgets)
+        log_prices = _join(readings).log_price(budgets)
         stamp(model)
         undo.pop_all()
     for layer, auction in market.auctions.items():

@@ -104,7 +104,7 @@ def distil(task: Task, group: Group, steps: int, price: float) -> None:
             raise ValueError("The model's output isn't finite. Check batches, and tune_lr.")
         return gradients_of((apart / (total / (step + 1) or 1) + _FLOOR).sqrt().mean(), parameters)
 
-    batches = progress(task.batches.shuffled(steps), steps, "distilling")
+    batches = progress(task.batches.shuffled(steps), steps, "matching the original")
     train([group], batches, steps, gradients, warmup=5, decay=1)
 
 

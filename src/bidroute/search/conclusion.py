@@ -18,11 +18,11 @@ def conclude(search: Search) -> bool:
     table, worth = bench.table, best is not None and best.speed_up >= WORTHWHILE
     lines = [f"Left out {name}: {reason}" for name, reason in search.reasons.items()]
     if search.clock.left < 0:
-        lines.append("The time ran out. A higher time_limit would try more.")
+        lines.append("The time ran out. A higher time limit would try more.")
     if bench.resolution > max_loss / 5:
         lines.append(
-            f"The held-out sample is too small to be sure of a loss of {max_loss:.2%}, "
-            f"so {bench.resolution:.2%} is added to each. Pass more batches, or a metric."
+            f"Few samples were held out, so each margin (±) is at least {bench.resolution:.2%}. "
+            "More samples, or more time to run them, would allow a faster setting."
         )
     with ExitStack() as undo, torch.no_grad():
         table.chosen = best if worth else table.rows[0]

@@ -73,8 +73,9 @@ class Sample:
         if masks and self._kind not in OF_TOKENS:
             lengths = [length for real in masks for length in real.sum(-1).view(-1).tolist()]
             size += f" of {min(lengths)} to {max(lengths)} tokens"
-        ways = (f"{part.name} as for {', '.join(part.measure_names)}" for part in self.parts)
-        return f"{size}: {'; '.join(ways)}"
+        ways = (f"{part.name} judged as {', '.join(part.measure_names)}" for part in self.parts)
+        plain = [[main.name]] == [part.measure_names for part in self.parts]
+        return size if plain else f"{size}, with {'; '.join(ways)}"
 
 
 class Judge:

@@ -119,7 +119,9 @@ class Part:
             share, error = _share(*measure(stock, other), owners)
             if other.isnan().any() or not math.isfinite(share):
                 return Loss(math.inf, 0, title)
-            losses.append(Loss(share, error + unseen, f"{title}, as {name}"))
+            losses.append(
+                Loss(share, error + unseen, name if title == name else f"{title}, as {name}")
+            )
         return worst(losses)
 
     @property

@@ -121,13 +121,24 @@ class Comparison:
         for row in self.rows:
             name = row.route if row.runtime == "torch" else f"{row.route}, {row.runtime}"
             curves.setdefault(name, []).append((row.milliseconds, 100 * (1 - row.loss)))
-        return plot.quality(
+        drawn = plot.quality(
             curves, xlabel="milliseconds a batch", ylabel="quality, % of the stock model's"
         )
+        if (chosen := self.chosen) is not None:
+            point = chosen.milliseconds, 100 * (1 - chosen.loss)
+            arrow: dict[str, Any] = {
+                "textcoords": "offset points",
+                "arrowprops": {"arrowstyle": "->"},
+            }
+            drawn.axes[0].annotate("chosen", point, (20, -20), **arrow)
+        return drawn
 
     def __repr__(self) -> str:
         lines = [["route", "compute", "runtime", "loss", "", "GFLOPs", "ms", "speed-up", ""]]
-        for row in self.rows:
+        settings = [(row.route, row.runtime) for row in self.rows]
+        for row in sorted(
+            self.rows, key=lambda r: (settings.index((r.route, r.runtime)), -(r.compute or 0))
+        ):
             lines.append(
                 [
                     row.route,

@@ -146,7 +146,7 @@ class Search:
     def export(self, runtime: str) -> Row | None:
         """`unrouted`, unless the runtime's products alone are too slow, or the time too short."""
         if self._hope(runtime) < WORTHWHILE:
-            self.reasons[runtime] = "its products are too slow to beat the fastest runtime"
+            self.reasons[runtime] = "it multiplies matrices too slowly to beat the fastest runtime"
         elif self.clock.left < _EXPORT_PASSES * self.workload.seconds:
             self.reasons[runtime] = "too little time was left to export the model"
         else:
@@ -242,7 +242,9 @@ class Search:
             if (row := self.standings.fastest(route.name)) and row.speed_up >= least
         ]
         if len(rows) < len(routes):
-            self.reasons[name] = "it needs each route to gain by itself"
+            self.reasons[name] = (
+                f"{' and '.join(each.name for each in routes)} must each gain alone first"
+            )
             return
         self.say(f"Putting {' and '.join(route.name for route in routes)} under one price")
         start = budget_of(rows[0])

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, TypeGuard
 
-from bidroute.search.report import Row
+from bidroute.search.report import UNROUTED, Row
 from bidroute.search.screening import WORTHWHILE
 
 # Routes must make a runtime this many times as fast. Less may be the timing's noise.
@@ -45,7 +45,9 @@ class Standings(NamedTuple):
         for setting in dict.fromkeys((row.route, row.runtime) for row in good):
             own = [row for row in good if (row.route, row.runtime) == setting]
             ends += max(own, key=budget_of), min(own, key=budget_of)
-        bars = {row.runtime: CLEAR_GAIN * row.speed_up for row in good if not row.routes}
+        bars = {
+            row.runtime: CLEAR_GAIN * row.speed_up for row in self.rows if row.route == UNROUTED
+        }
         return [row for row in ends if not row.routes or row.speed_up >= bars.get(row.runtime, 0)]
 
 

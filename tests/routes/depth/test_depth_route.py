@@ -134,8 +134,7 @@ def test_a_loser_gets_the_heads_output_for_its_guess():
     states = stock(**batch, output_hidden_states=True).hidden_states
     for row in (ran < 4).nonzero()[:, 0]:
         x, way_out = states[ran[row]][row, batch["attention_mask"][row] == 1], exits[ran[row] - 1]
-        summary = torch.cat([x[0], x.mean(0), x[:2].mean(0)]) @ way_out.summary
-        guess = summary @ way_out.guess + way_out.guess_bias
+        guess = torch.cat([x[0], x.mean(0), x[:2].mean(0)]) @ way_out.guess + way_out.guess_bias
         assert_close(
             logits[row], stock.classifier(stock.bert.pooler(guess[None, None]))[0], **CLOSE
         )
@@ -392,3 +391,40 @@ def test_a_table_as_long_as_a_batch_is_never_read_past_its_end():
     model = convert(copy.deepcopy(stock), batches, target_compute=0.7, route="depth")
     set_compute(model, 1)
     assert_close(model(batches[0]), stock(batches[0]), **CLOSE)
+
+
+@pytest.mark.parametrize(("normed", "summary"), [(False, 34), (True, 0)])
+@torch.no_grad()
+def test_guesses_go_through_a_summary_only_if_the_head_does_not_mind(normed, summary):
+    blocks = [Residual(0.3, 96) for _ in range(3)]
+    head = [nn.LayerNorm(96)] * normed + [nn.Linear(96, 2)]
+    stock = nn.Sequential(*blocks, *head).eval()
+    model = convert(
+        copy.deepcopy(stock), torch.randn(8, 64, 96).unbind(), target_compute=0.4, route="depth"
+    )
+    assert layer_of(model)[1].stack.summary == summary
+    x = torch.randn(200, 96)
+    assert 0 < (model(x) - stock(x)).std() < 0.25 * stock(x).std()
+    assert_same(restore(stock, model.state_dict())(x), model(x))
+
+
+@torch.no_grad()
+def test_one_sample_that_a_block_broadcasts_to_many_runs_every_block():
+    class Shifted(Residual):
+        def forward(self, x, shift):
+            return super().forward(x + shift)
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks, self.head = nn.ModuleList(Shifted() for _ in range(3)), nn.Linear(16, 2)
+
+        def forward(self, x, shift):
+            for block in self.blocks:
+                x = block(x, shift)
+            return self.head(x.mean(1))
+
+    stock, batches = Model().eval(), [torch.randn(2, 64, 5, 16).unbind() for _ in range(4)]
+    model = convert(copy.deepcopy(stock), batches, target_compute=0.6, route="depth")
+    x, shift = torch.randn(1, 5, 16), torch.randn(6, 5, 16)
+    assert_same(model(x, shift), stock(x, shift))

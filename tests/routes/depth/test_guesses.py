@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from bidroute.routes.depth.exit import KNOTS, Exit
-from bidroute.routes.depth.fitting import curve, through_a_summary
+from bidroute.routes.depth.fitting import curve
+from bidroute.routes.depth.guess import Guess
 from bidroute.routes.depth.readout import POOLS, Marks, Readout
 from bidroute.routes.depth.ridge import FOLDS, PENALTIES, Ridge
 
@@ -36,12 +37,12 @@ def test_noise_gets_a_high_penalty_and_a_line_a_low_one():
 
 @pytest.mark.parametrize("samples", [3, 300])
 def test_a_summary_keeps_the_main_directions_and_a_faint_one_that_the_head_reads(samples):
-    vectors = torch.randn(samples, 20) * torch.tensor([9.0] * 4 + [1] * 15 + [0.1]) + 5
-    narrow, widen = through_a_summary(outputs := 3 * vectors[:, -1:], vectors, 5)
-    summary = narrow(outputs, vectors)
-    assert summary.shape == (samples, 5)
-    assert_close(widen(summary)[:, -1], vectors[:, -1], atol=1e-3, rtol=0)
-    assert_close(widen(summary)[:, :4], vectors[:, :4], atol=0.2, rtol=0)
+    x = torch.randn(samples, 20)
+    vectors = x * torch.tensor([9.0] * 4 + [1] * 15 + [0.1]) + 5
+    whole, way_out = Guess.fitted(x, vectors, 3 * vectors[:, -1:]), Exit(20, 20, 1, summary=5)
+    whole.summarised(x, 5).write(way_out)
+    assert_close(way_out.guesses(x)[:, -1], whole.guess(x)[:, -1], atol=1e-3, rtol=0)
+    assert_close(way_out.guesses(x)[:, :4], whole.guess(x)[:, :4], atol=0.3, rtol=0)
 
 
 def test_a_bid_is_the_best_gain_for_a_block_over_any_stretch():

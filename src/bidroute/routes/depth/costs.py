@@ -11,7 +11,6 @@ from bidroute._utils.probes import modules_in
 from bidroute._utils.wrappers import wrappers_of
 from bidroute.core.context import Decision
 from bidroute.core.layer import Bill, RoutedLayer, Spending, nested_layers
-from bidroute.routes.depth.exit import summary_size
 from bidroute.routes.depth.stack import Stack
 
 # Each later block's limit is lower by this share. Equal ones would pass for a tie between rivals.
@@ -30,7 +29,8 @@ def bill(stack: Stack, blocks: list[nn.Module], decision: Decision) -> Bill:
     # A probe runs in each auction that a sample comes to, and a guess in the one that it loses.
     features = full.new_tensor(stack.features)
     came, left = won[:, :-1], won[:, :-1] & ~won[:, 1:]
-    guess = summary_size(stack.dims[-1], stack.outputs) * (features + stack.dims[-1])
+    dim = stack.dims[-1]
+    guess = stack.summary * (features + dim) if stack.summary else features * dim
     routing = 2 * (came * features * stack.outputs + left * guess).sum(1)
     spent, dense = (own * won).sum(1), own.where(won, full).sum(1)
     return Bill.counted(spent, routing, torch.zeros_like(spent), dense)

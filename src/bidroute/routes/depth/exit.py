@@ -6,7 +6,6 @@ from torch import Tensor
 from bidroute._utils.tensors import FullPrecisionBuffers
 
 KNOTS = 24
-_DIRECTIONS = 32
 
 
 class Exit(FullPrecisionBuffers):
@@ -15,15 +14,15 @@ class Exit(FullPrecisionBuffers):
     The curve is kept as a sum of ramps, which takes the fewest operators. At batch 1, those count.
 
     Attributes:
-        summary: Gives the few numbers that a guess is made from. One map from all the features
-            would be as large as a block in int8, and at batch 1 take as long.
-        guess, guess_bias: Give, from those, what the model would read from the last block.
+        summary: If there is one, it gives the few numbers that a guess is made from. A guess from
+            all the features reads as many bytes as a block in int8, and at batch 1 takes as long.
+        guess, guess_bias: Give what the model would read from the last block.
         probe, probe_bias: Give the model's output, for the bid alone.
         starts, scales, rises: Where each ramp starts, one over its width, and its height.
         level: The log of the bid before the first ramp.
     """
 
-    summary: Tensor
+    summary: Tensor | None
     guess: Tensor
     guess_bias: Tensor
     probe: Tensor
@@ -33,11 +32,10 @@ class Exit(FullPrecisionBuffers):
     rises: Tensor
     level: Tensor
 
-    def __init__(self, features: int, dim: int, outputs: int) -> None:
+    def __init__(self, features: int, dim: int, outputs: int, summary: int = 0) -> None:
         super().__init__()
         shapes = {
-            "summary": (features, summary_size(dim, outputs)),
-            "guess": (summary_size(dim, outputs), dim),
+            "guess": (summary or features, dim),
             "guess_bias": (dim,),
             "probe": (features, outputs),
             "probe_bias": (outputs,),
@@ -46,6 +44,9 @@ class Exit(FullPrecisionBuffers):
         }
         for name, shape in shapes.items():
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float32))
+        self.register_buffer(
+            "summary", self.guess.new_zeros(features, summary) if summary else None
+        )
 
     def set_curve(self, knots: Tensor, log_bids: Tensor) -> None:
         """Straight between these rising values of `standing`, and level beyond the ends."""
@@ -67,12 +68,8 @@ class Exit(FullPrecisionBuffers):
 
     def guesses(self, features: Tensor) -> Tensor:
         """[b, D]."""
-        return torch.addmm(self.guess_bias, features @ self.summary, self.guess)
-
-
-def summary_size(dim: int, outputs: int) -> int:
-    """A summary holds the probe's outputs, and the directions in which guesses vary most."""
-    return outputs + min(dim, _DIRECTIONS)
+        inputs = features if self.summary is None else features @ self.summary
+        return torch.addmm(self.guess_bias, inputs, self.guess)
 
 
 def standing(outputs: Tensor, classes: bool) -> Tensor:

@@ -4,16 +4,17 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bidroute._utils.rejections import Rejection
 from bidroute._utils.tensors import error
 from bidroute.routes.depth.exit import KNOTS, Exit, standing
+from bidroute.routes.depth.guess import Guess
 from bidroute.routes.depth.layer import DepthAuction
 from bidroute.routes.depth.passage import Stock
 from bidroute.routes.depth.readout import Marks
 from bidroute.routes.depth.recording import watch
-from bidroute.routes.depth.ridge import Line, Ridge
 from bidroute.routes.depth.stack import Call, hidden_state, with_state
 from bidroute.routes.losses import main_tensor
 from bidroute.routes.task import Task
@@ -24,7 +25,8 @@ _NEAR_SHARE, _NEAR_SAMPLES = 0.06, 20
 _DOUBT = 0.05
 # No bid is below this share of the mean, so at a low enough price every sample goes on.
 _LEAST_BID = 1e-4
-_HARDLY_A_PENALTY = 1e-3
+# A summary holds the outputs and so many directions. It must lose at most this many times as much.
+_DIRECTIONS, _AS_GOOD = 32, 1.05
 _SAME_HEAD = 0.25  # the most error with which it must give the outputs from the true vectors
 
 
@@ -90,53 +92,41 @@ def fit_exits(
     layer: DepthAuction, observed: Observed, head: Callable[[Tensor], Tensor | None]
 ) -> None:
     """Write each exit's guess, probe and curve. `head` is as `through_the_head`."""
-    exits, classes = cast(list[Exit], list(layer.exits)), layer.stack.classes
-    outputs, probed, guessed = observed.outputs, [], []
-    for each, features in zip(exits, observed.features, strict=True):
-        ridge = Ridge(features)
-        # Most of a vector may mean nothing to the head, so the outputs choose the penalty.
-        penalty = ridge.best_penalty(outputs)
-        probe, whole = (ridge.line(y, penalty) for y in (outputs, observed.vectors))
-        narrow, guess = through_a_summary(probe(features), whole(features), len(each.guess))
-        summary = Line(*(narrow(*pair) for pair in zip(probe, whole, strict=True)))
-        each.probe.copy_(probe.weight)
-        each.probe_bias.copy_(probe.bias)
-        each.summary.copy_(summary.weight)
-        each.guess.copy_(guess.weight)
-        each.guess_bias.copy_(guess(summary.bias))
-        probed.append(ridge.left_out(outputs, penalty))
-        guessed.append(guess(narrow(probed[-1], ridge.left_out(observed.vectors, penalty))))
-    # A head that saturates forgives much of what a probe gets wrong.
-    found = head(torch.cat([observed.vectors, *guessed]))
-    exact, *given = (outputs, *probed) if found is None else found.split(len(outputs))
-    if exact.shape != outputs.shape or error(exact, outputs) > _SAME_HEAD:
-        given = probed
-    losses = [_loss(each, outputs, classes) for each in given]
-    table = torch.stack([*losses, torch.zeros_like(losses[0])], 1)
-    costs = table.new_tensor(layer.usual_costs)
+    outputs, classes = observed.outputs, layer.stack.classes
+    guesses = [Guess.fitted(x, observed.vectors, outputs) for x in observed.features]
+
+    def losses_of(guesses: list[Guess]) -> Tensor | None:
+        """[N, exits]. A head that saturates forgives much of what a probe gets wrong."""
+        found = head(torch.cat([observed.vectors, *(each.vectors for each in guesses)]))
+        if found is None:
+            return None
+        exact, *given = found.split(len(outputs))
+        if exact.shape != outputs.shape or error(exact, outputs) > _SAME_HEAD:
+            return None
+        return torch.stack([_loss(each, outputs, classes) for each in given], 1)
+
+    size, losses = outputs.shape[1] + _DIRECTIONS, losses_of(guesses)
+    if losses is None:
+        losses = torch.stack([_loss(each.outputs, outputs, classes) for each in guesses], 1)
+    elif 2 * size <= observed.vectors.shape[1]:
+        brief = [
+            each.summarised(x, size) for each, x in zip(guesses, observed.features, strict=True)
+        ]
+        # A head with a norm, for one, may need every direction.
+        if (own := losses_of(brief)) is not None and own.mean() <= _AS_GOOD * losses.mean():
+            guesses, losses = brief, own
+    layer.resize_summaries(0 if guesses[0].summary is None else size)
+
+    table, costs = F.pad(losses, (0, 1)), losses.new_tensor(layer.usual_costs)
     costs /= costs.mean()
     least = _LEAST_BID * table.mean().item() or _LEAST_BID
-    for index, each in enumerate(exits):
-        knots, bids = curve(
-            standing(probed[index], classes)[:, 0], table[:, index:], costs[index + 1 :]
-        )
-        each.set_curve(knots, (bids.clamp(min=0) + least).log())
-
-
-def through_a_summary(
-    outputs: Tensor, vectors: Tensor, size: int
-) -> tuple[Callable[[Tensor, Tensor], Tensor], Line]:
-    """A linear map of `outputs` [N, C] and `vectors` [N, D] to so many numbers, and the way back.
-
-    With the outputs among those numbers, a linear head gives the same for what comes back.
-    """
-    centred = (vectors - vectors.mean(0)).double()
-    directions = torch.linalg.eigh(centred.T @ centred)[1][:, outputs.shape[1] - size :].float()
-
-    def narrow(outputs: Tensor, vectors: Tensor) -> Tensor:
-        return torch.cat([outputs, vectors @ directions], -1)
-
-    return narrow, Ridge(narrow(outputs, vectors)).line(vectors, _HARDLY_A_PENALTY)
+    for index, (way_out, guess) in enumerate(
+        zip(cast(list[Exit], layer.exits), guesses, strict=True)
+    ):
+        guess.write(way_out)
+        standings = standing(guess.outputs, classes)[:, 0]
+        knots, bids = curve(standings, table[:, index:], costs[index + 1 :])
+        way_out.set_curve(knots, (bids.clamp(min=0) + least).log())
 
 
 def curve(standings: Tensor, losses: Tensor, costs: Tensor) -> tuple[Tensor, Tensor]:

@@ -57,18 +57,20 @@ class DepthAuction(AddedLayer):
         exits: One before each block but the first.
     """
 
-    foresees = True
-
     def __init__(self, stack: Stack) -> None:
         super().__init__(num_experts=len(stack.dims))
-        self.stack = stack
-        self.exits = nn.ModuleList(Exit(n, stack.dims[-1], stack.outputs) for n in stack.features)
+        self.stack, self.exits = stack, _exits(stack)
         children_of(self)["auction"] = Auction(self.num_experts)  # which the property reads
         self.blocks: list[nn.Module] = []
         self._reader: Reader | None = None
         self._forms: Forms = {}
         self._move_record(torch.device("cpu"), 64 * self.num_experts)
         self.bid_alike()  # until it is fitted
+
+    def resize_summaries(self, size: int) -> None:
+        """Start afresh with exits whose guesses are made from so many numbers. See `Stack`."""
+        self.stack = self.stack._replace(summary=size)
+        self.exits = _exits(self.stack).to(self.device)
 
     def bid_alike(self) -> list[float]:
         """Give all samples the same bids, and return the budget of stopping after each block.
@@ -153,7 +155,7 @@ class DepthAuction(AddedLayer):
 
     def _run(self, visit: _Visit, passage: Passage, index: int, stock: Stock, call: Call) -> Any:
         """Hold a block's auction, and run the block for the winners."""
-        if index and not passage.over:
+        if index and not passage.over and passage.has_samples_of(call.x):
             self._hold(visit, passage, index, call.x)
         if passage.over:
             return passage.skip(stock, call, index, self._forms)
@@ -268,11 +270,18 @@ class DepthAuction(AddedLayer):
         return f"{self.num_experts} blocks, read at the {self.stack.readout.pool} position"
 
 
+def _exits(stack: Stack) -> nn.ModuleList:
+    sizes = stack.dims[-1], stack.outputs, stack.summary
+    return nn.ModuleList(Exit(features, *sizes) for features in stack.features)
+
+
 def _fuses(x: Tensor, views: Tensor) -> bool:
     """Whether the fused kernel can read these."""
     if torch.compiler.is_compiling() or not (x.is_cpu and views.is_cpu and unobserved(x, views)):
         return False
-    plain = x.ndim == 3 and x.shape[1] == views.shape[2] and x.numel() > 0 and not x.requires_grad
+    plain = (
+        x.ndim == 3 and x.shape[:2] == views.shape[::2] and x.numel() > 0 and not x.requires_grad
+    )
     return plain and x.dtype in cpu.DTYPES and cpu.missing() is None
 
 

@@ -44,6 +44,10 @@ class Passage:
         """Whether every sample has left."""
         return self.rows is not None and not self.rows.numel()
 
+    def has_samples_of(self, x: Tensor) -> bool:
+        """False if a block has broadcast one sample to many, which then all run every block."""
+        return len(x) == self.size
+
     def bidders(self, x: Tensor) -> Tensor:
         """The rows of `x` whose samples bid."""
         if self.rows is None:
@@ -140,6 +144,9 @@ class TracedPassage(Passage):
     @property
     def over(self) -> bool:
         return False
+
+    def has_samples_of(self, x: Tensor) -> bool:
+        return True
 
     def bidders(self, x: Tensor) -> Tensor:
         return x

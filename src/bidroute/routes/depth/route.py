@@ -26,6 +26,7 @@ from bidroute.routes.route import Layers, NothingToConvert, Route, unfuse
 from bidroute.routes.task import Task
 
 _MOST_SAMPLES = 4000
+# A dial runs its batches ten times.
 _CALIBRATION_SAMPLES = 128
 _SPARES_FROM = 5  # times as many batches as a dial takes
 # With fewer samples than this for each output, guesses are too poor to be worth a search's time.
@@ -86,7 +87,7 @@ class DepthRoute(Route):
             return BY_POSITION
         needed = _SAMPLES_AN_OUTPUT * (width := output.shape[1:].numel())
         if needed > min(samples, _MOST_SAMPLES):
-            return f"{samples:,} samples are too few to guess an output of {width:,} numbers from"
+            return f"an output of {width:,} numbers needs {needed:,} samples to fit on, and it has {min(samples, _MOST_SAMPLES):,}"
         return None
 
     def first_budget(self, kind: str, items: float) -> float:

@@ -27,6 +27,7 @@ class Stack(NamedTuple):
     classes: bool  # whether the outputs are logits
     length: int  # the positions of a usual sample, as the first block gets it
     flops: tuple[tuple[int, int], ...]  # of each block: for a position, and for a pair of them
+    summary: int = 0  # Unless it is 0, a guess is made from a summary of so many numbers.
 
     @property
     def features(self) -> list[int]:

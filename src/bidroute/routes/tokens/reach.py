@@ -29,7 +29,7 @@ def fit_reach(task: Task, layers: list[TokenAuction], sample: list[Any]) -> floa
             layer.spacing = layer.spacing._replace(reach=own[min(option, len(own) - 1)])
 
     found: list[tuple[float, int, float]] = []
-    for option in progress(range(count), count, "finding the reach"):
+    for option in progress(range(count), count, "choosing how far tokens merge"):
         choose(option)
         price = find_price(model, sample, task.forward, task.target)
         with Market(model).at(price):
