@@ -219,7 +219,7 @@ class Int8Decoder:
 
     def __init__(self, weights: DecoderWeights) -> None:
         self._rotates, self._branch, self._widths = weights.rotates, weights.branch, weights.widths
-        self._heads, self._size = weights.heads, weights.size
+        self._size = weights.size
         (weight, bias), norms = weights.qkv, list(weights.norms)
         factors = torch.ones_like(bias)
         if norms[2:]:

@@ -86,8 +86,8 @@ class DepthRoute(Route):
         if kind in _OF_TOKENS or by_position(output):
             return BY_POSITION
         needed = _SAMPLES_AN_OUTPUT * (width := output.shape[1:].numel())
-        if needed > min(samples, _MOST_SAMPLES):
-            return f"an output of {width:,} numbers needs {needed:,} samples to fit on, and it has {min(samples, _MOST_SAMPLES):,}"
+        if needed > (few := min(samples, _MOST_SAMPLES)):
+            return f"guessing {width:,} outputs takes {needed:,} samples, and it can use {few:,}"
         return None
 
     def first_budget(self, kind: str, items: float) -> float:
