@@ -403,6 +403,7 @@ def test_guesses_go_through_a_summary_only_if_the_head_does_not_mind(normed, sum
         copy.deepcopy(stock), torch.randn(8, 64, 96).unbind(), target_compute=0.4, route="depth"
     )
     assert layer_of(model)[1].stack.summary == summary
+    assert not any(module.training for module in model.modules())  # Or no runtime would serve it.
     x = torch.randn(200, 96)
     assert 0 < (model(x) - stock(x)).std() < 0.25 * stock(x).std()
     assert_same(restore(stock, model.state_dict())(x), model(x))

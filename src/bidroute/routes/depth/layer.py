@@ -70,7 +70,7 @@ class DepthAuction(AddedLayer):
     def resize_summaries(self, size: int) -> None:
         """Start afresh with exits whose guesses are made from so many numbers. See `Stack`."""
         self.stack = self.stack._replace(summary=size)
-        self.exits = _exits(self.stack).to(self.device)
+        self.exits = _exits(self.stack).to(self.device).train(self.training)
 
     def bid_alike(self) -> list[float]:
         """Give all samples the same bids, and return the budget of stopping after each block.
