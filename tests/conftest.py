@@ -36,6 +36,11 @@ def pytest_configure(config):
         os.environ["USE_HUB_KERNELS"] = "0"  # transformers would download some for a GPU.
 
 
+def pytest_collection_modifyitems(items):
+    """The longest file goes first, or one worker would still be at it when the others are done."""
+    items.sort(key=lambda item: item.path.name != "test_onnx.py")
+
+
 @pytest.fixture(scope="module", autouse=True)
 def old_objects_frozen():
     """Keep the garbage collector from searching the libraries' million objects again and again."""

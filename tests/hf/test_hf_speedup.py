@@ -82,7 +82,7 @@ def test_questions_go_through_a_processor(caplog):
     model, pairs = tf.BertForQuestionAnswering(tf.BertConfig(**TEXT)), [("a b", t) for t in texts()]
     options = {"processor": tokenizer(), "call_options": {"batch_size": 8}, "routes": ["experts"]}
     assert route_of(bidroute.hf.speed_up(model, pairs, 0.3, **options)) == "experts"
-    assert "judged as spans" in caplog.text
+    assert "lost (spans)" in caplog.text
 
 
 @pytest.mark.parametrize("beams", [1, 3])
