@@ -25,7 +25,7 @@ def search(
     compute = min(max(round(start, 2), low), high)
     for left in range(_MOST_ROWS - 1, -1, -1):
         row = measure(compute)
-        losses[compute] = row.loss + row.allowance
+        losses[compute] = row.bound
         if losses[compute] > max_loss and row.speed_up < 0.9 * to_beat:
             return  # Whatever passes is slower still.
         good = min((each for each, loss in losses.items() if loss <= max_loss), default=None)

@@ -39,6 +39,11 @@ class Row(NamedTuple):
     runtime: str = "torch"
 
     @property
+    def bound(self) -> float:
+        """The loss with its allowance, which must be within `max_loss`."""
+        return self.loss + self.allowance
+
+    @property
     def routes(self) -> tuple[str, ...]:
         """The name of each route that bids."""
         return () if self.route in ("stock", UNROUTED) else names_in(self.route)

@@ -123,7 +123,7 @@ class Search:
         for row in chain(others, filter(self.standings.passes, map(self.export, doubtful))):
             if RUNTIMES[row.runtime].exports:
                 self.carry_over(row, 1, _EXPORTED_AUCTIONS)
-            elif first.loss + first.allowance - self.bench.resolution > self.max_loss / 3:
+            elif first.bound - self.bench.resolution > self.max_loss / 3:
                 self.carry_over(row, 0.75)  # A more exact runtime leaves the routes more to lose.
 
     @torch.no_grad()

@@ -20,14 +20,14 @@ class Standings(NamedTuple):
 
     def passes(self, row: Row | None) -> TypeGuard[Row]:
         """Whether it is good enough, with the allowance for the size of the sample."""
-        return row is not None and row.loss + row.allowance <= self.max_loss
+        return row is not None and row.bound <= self.max_loss
 
     def best(self) -> Row | None:
         """Of the rows that are good enough and about as fast as any, the one that loses least."""
         if (fastest := self.fastest()) is None:
             return None
         least = max(fastest.speed_up / _SAME_TIME, min(fastest.speed_up, WORTHWHILE))
-        lowest = min(row.loss + row.allowance for row in self._finalists() if row.speed_up >= least)
+        lowest = min(row.bound for row in self._finalists() if row.speed_up >= least)
         return self._replace(
             max_loss=min(lowest + _SAME_LOSS * self.max_loss, self.max_loss)
         ).fastest()

@@ -92,8 +92,15 @@ def missing() -> str | None:
     return "NUMBA_DISABLE_JIT is set" if numba.config.DISABLE_JIT else None
 
 
+def can_read(*tensors: Tensor) -> bool:
+    """Whether a kernel may read the memory of these now, in place of torch's operators."""
+    if torch.compiler.is_compiling() or not unobserved(*tensors):
+        return False
+    return all(tensor.is_cpu for tensor in tensors) and missing() is None
+
+
 def reads(bids: Tensor) -> bool:
     """Whether `accounts` can take these bids [items, experts] now."""
-    if torch.compiler.is_compiling() or not unobserved(bids) or asynchronous(bids):
+    if torch.compiler.is_compiling() or asynchronous(bids):
         return False
-    return bids.dtype == torch.float32 and bids.numel() >= _MANY_BIDS and missing() is None
+    return bids.dtype == torch.float32 and bids.numel() >= _MANY_BIDS and can_read(bids)

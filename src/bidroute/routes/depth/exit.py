@@ -61,11 +61,6 @@ class Exit(FullPrecisionBuffers):
         ramps = (at - self.starts).mul_(self.scales).clamp_(0, 1)
         return torch.addmv(self.level, ramps, self.rises).exp_()
 
-    def reads(self, x: Tensor) -> bool:
-        """Whether it was fitted for tokens as wide as those of `x`, and lies on their device."""
-        probe = self.probe
-        return len(probe) == 3 * x.shape[-1] and probe.device == x.device
-
     def guesses(self, features: Tensor) -> Tensor:
         """[b, D]."""
         inputs = features if self.summary is None else features @ self.summary

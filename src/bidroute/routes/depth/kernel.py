@@ -13,8 +13,7 @@ from bidroute.kernels.cpu.matrices import Matrix, at, dense, flat, load, number_
 from bidroute.kernels.cpu.threads import worth
 from bidroute.kernels.cpu.vectors import LENGTH, splat, write_real
 from bidroute.routes.depth.exit import Exit
-
-_PARTS = 3  # of the features
+from bidroute.routes.depth.readout import PARTS
 
 
 class _Bidder(NamedTuple):
@@ -31,10 +30,10 @@ class _Bidder(NamedTuple):
 def appraise(way_out: Exit, x: Tensor, views: Tensor, classes: bool) -> tuple[Tensor, Tensor]:
     """The features [b, 3 D] and bids [b], for `x` [b, L, D] and its `views` [b, 2 or 3, L]."""
     samples, _, dim = x.shape
-    features, bids = views.new_empty(samples, _PARTS * dim), views.new_empty(samples)
+    features, bids = views.new_empty(samples, PARTS * dim), views.new_empty(samples)
     tensors = [each.contiguous() for each in (x, views, features, bids)]
     buffers = [getattr(way_out, name).contiguous() for name in _Bidder._fields]
-    crew = Crew(min(samples, worth(2 * _PARTS * x.numel())), samples)
+    crew = Crew(min(samples, worth(2 * PARTS * x.numel())), samples)
     _appraise(crew, _Bidder(*map(flat, buffers)), int(classes), *map(flat, tensors))
     return features, bids
 
@@ -51,7 +50,7 @@ def _appraise(
 ) -> None:
     """Write one sample's features and bid."""
     sample, length, count = share.number, views.width, views.height // share.total
-    parts = dense(at(features, sample, 0), _PARTS, x.width)
+    parts = dense(at(features, sample, 0), PARTS, x.width)
     _pool(rows(x, sample * length, length), rows(views, sample * count, count), parts)
     standing = _standing(bidder, rows(features, sample, 1), classes)
     log = number_at(bidder.level, 0, 0)
@@ -64,7 +63,7 @@ def _appraise(
 @compiled
 def _pool(x: Matrix, views: Matrix, parts: Matrix) -> None:
     """Write each view's sum of the tokens. A part that has no view gets the real ones' maximum."""
-    for part in range(_PARTS):
+    for part in range(PARTS):
         summed = part < views.height
         for column in range(0, x.width, LENGTH):
             store(parts, part, column, splat(0) if summed else load(parts, 1, column))

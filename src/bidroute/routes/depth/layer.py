@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bidroute._torch import children_of, in_checkpoint
-from bidroute._utils.passes import refuse_recording, unobserved
+from bidroute._utils.passes import refuse_recording
 from bidroute._utils.probes import device_of, modules_in
 from bidroute._utils.tensors import without_autocast
 from bidroute._utils.wrappers import unwrap_forward, wrap_forward, wrappers_of
@@ -21,7 +21,7 @@ from bidroute.kernels import cpu
 from bidroute.routes.depth import costs
 from bidroute.routes.depth.exit import KNOTS, Exit
 from bidroute.routes.depth.passage import Forms, Passage, Stock, TracedPassage
-from bidroute.routes.depth.readout import Marks
+from bidroute.routes.depth.readout import PARTS, Marks
 from bidroute.routes.depth.stack import Call, Stack, hidden_state, with_state
 from bidroute.routes.reader import ModelCall, Reader
 from bidroute.routes.route import AddedLayer, host_of
@@ -210,14 +210,22 @@ class DepthAuction(AddedLayer):
 
     def _appraise(self, way_out: Exit, x: Tensor, views: Tensor) -> tuple[Tensor, Tensor]:
         """The features and the bids of the samples `x`."""
-        readout, classes = self.stack.readout, self.stack.classes
-        few = self.stack.outputs <= _FEW_OUTPUTS and not readout.channels_first
-        if few and _fuses(x, views) and way_out.reads(x):
+        classes = self.stack.classes
+        if self._fuses(way_out, x, views):
             from bidroute.routes.depth import kernel
 
             return kernel.appraise(way_out, x, views, classes)
-        features = readout.features(x, views)
+        features = self.stack.readout.features(x, views)
         return features, way_out.bids(features.detach(), classes)
+
+    def _fuses(self, way_out: Exit, x: Tensor, views: Tensor) -> bool:
+        """Whether the fused kernel can appraise `x`. It checks no size itself."""
+        if self.stack.outputs > _FEW_OUTPUTS or self.stack.readout.channels_first:
+            return False
+        if not cpu.can_read(x, views, way_out.probe) or x.ndim != 3 or x.requires_grad:
+            return False
+        fitting = x.shape[:2] == views.shape[::2] and len(way_out.probe) == PARTS * x.shape[2]
+        return fitting and x.numel() > 0 and x.dtype in cpu.DTYPES
 
     def _prices_inside(
         self, index: int, rows: list[int], size: int
@@ -273,16 +281,6 @@ class DepthAuction(AddedLayer):
 def _exits(stack: Stack) -> nn.ModuleList:
     sizes = stack.dims[-1], stack.outputs, stack.summary
     return nn.ModuleList(Exit(features, *sizes) for features in stack.features)
-
-
-def _fuses(x: Tensor, views: Tensor) -> bool:
-    """Whether the fused kernel can read these."""
-    if torch.compiler.is_compiling() or not (x.is_cpu and views.is_cpu and unobserved(x, views)):
-        return False
-    plain = (
-        x.ndim == 3 and x.shape[:2] == views.shape[::2] and x.numel() > 0 and not x.requires_grad
-    )
-    return plain and x.dtype in cpu.DTYPES and cpu.missing() is None
 
 
 class _Step:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 # In "normed mean", a layer norm lies between the last block and the mean.
 POOLS = "first", "mean", "last", "normed mean"
+PARTS = 3  # of `Readout.features`, each as wide as a token
 TEXTS = "token_type_ids"  # the argument with which transformers tells a pair of texts apart
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from bidroute._utils.wrappers import parts_of
-from bidroute.routes.depth.readout import Readout
+from bidroute.routes.depth.readout import PARTS, Readout
 
 _PLAIN = Tensor, int, float, str, type(None)
 
@@ -32,7 +32,7 @@ class Stack(NamedTuple):
     @property
     def features(self) -> list[int]:
         """How many a guess is made from, before each block but the first."""
-        return [3 * dim for dim in self.dims[:-1]]
+        return [PARTS * dim for dim in self.dims[:-1]]
 
     def blocks(self, host: nn.Module) -> list[nn.Module]:
         """The blocks, in the model that has this `host`."""

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bidroute._utils.passes import unobserved
 from bidroute.core.auction import Terms
 from bidroute.kernels import cpu
 from bidroute.routers import Auction
@@ -96,12 +95,7 @@ def hold_fixed(rules: Rules, kept: float, group: Group, x: Tensor, reported: boo
 
 
 def _round(rules: Rules, group: Group, x: Tensor) -> Round:
-    if (
-        at_hand(x)
-        and rules.bidder.readout.is_cpu
-        and unobserved(x, rules.powers)
-        and cpu.missing() is None
-    ):
+    if cpu.can_read(x, rules.powers, rules.bidder.readout):
         from bidroute.routes.tokens.fused import FusedRound
 
         return FusedRound(rules, group, x.float())
