@@ -7,7 +7,7 @@ import copy
 import logging
 import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -196,16 +196,22 @@ def static_int8(source: Path, target: Path, samples: list[Batch]) -> None:
     ov.save_model(graphs[min(errors, key=errors.get)], target, compress_to_fp16=False)
 
 
-def in_openvino(graph: Any) -> Rival:
-    """`graph` is a file or an OpenVINO model."""
+@cache
+def openvino_core() -> Any:
+    """One for the process. Cores freed out of order leave an unmapped stack for signals."""
     import openvino as ov
 
+    return ov.Core()
+
+
+def in_openvino(graph: Any) -> Rival:
+    """`graph` is a file or an OpenVINO model."""
     options = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_CPU_PINNING": False,  # It shares the cores with other runtimes.
     }
-    compiled = ov.compile_model(graph, "CPU", options)
+    compiled = openvino_core().compile_model(graph, "CPU", options)
     request, names = compiled.create_infer_request(), [each.any_name for each in compiled.outputs]
     inputs = [each.any_name for each in compiled.inputs]
 
