@@ -45,7 +45,7 @@ def parts(out: Path, vit: Command) -> dict[str, Command]:
         plan[f"graph-{name}"] = [here / "gpu_graphs.py", name]
     for name, files in sorted(suites().items(), key=lambda pair: pair[0] != "kernels"):
         for path, triton in paths.items():
-            options = ["-q", "-n0", "--device=cuda", *["--triton"] * triton]
+            options = ["-q", "-n0", "-m", "", "--device=cuda", *["--triton"] * triton]
             plan[f"tests-{name}-{path}"] = ["-m", "pytest", *options, *files]
     plan["conversion"] = [here / "gpu_conversion.py", *vit, f"--out={out}/conversion.json"]
     for index, shape in enumerate(GPU_SHAPES):

@@ -20,7 +20,7 @@ from torch.testing import assert_close
 
 import bidroute.hf
 
-pytestmark = pytest.mark.own_device
+pytestmark = [pytest.mark.own_device, pytest.mark.exhaustive]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "good", "film", "and", "bad", "one"]
 
 

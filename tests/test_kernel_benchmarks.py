@@ -9,7 +9,7 @@ import transformers
 from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
 
-pytestmark = pytest.mark.own_device
+pytestmark = [pytest.mark.own_device, pytest.mark.exhaustive]
 WORDS = ["a", "good", "film", "and", "bad", "one"]
 SIZE = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 48, "num_hidden_layers": 1}
 SIZE |= {"num_attention_heads": 2, "num_key_value_heads": 2}

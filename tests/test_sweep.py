@@ -5,7 +5,7 @@ import sweep
 
 from bidroute.core import masks
 
-pytestmark = pytest.mark.own_device
+pytestmark = [pytest.mark.own_device, pytest.mark.exhaustive]
 
 SKIPPED = {
     "bart": "both",  # two masks

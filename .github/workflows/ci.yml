@@ -11,6 +11,9 @@ permissions:
 
 jobs:
   check:
+    strategy:
+      matrix:
+        tests: [not exhaustive, exhaustive]
     runs-on: ubuntu-latest
     timeout-minutes: 30
     steps:
@@ -22,4 +25,5 @@ jobs:
           python-version-file: .python-version
       - run: .ci/run
         env:
+          PYTEST_ADDOPTS: -m "${{ matrix.tests }}"
           UV_TORCH_BACKEND: cpu # which spares the runner several gigabytes

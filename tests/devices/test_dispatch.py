@@ -11,6 +11,7 @@ import pytest
 import torchgen
 import yaml
 
+pytestmark = pytest.mark.exhaustive
 HERE = Path(__file__).parent
 FOR_ANY_DEVICE = {
     "CompositeImplicitAutograd",

@@ -8,7 +8,7 @@ from ranks import script_on_two_ranks
 
 from bidroute.checkpoint.records import read_all
 
-pytestmark = pytest.mark.own_device
+pytestmark = [pytest.mark.own_device, pytest.mark.exhaustive]
 
 
 def test_the_language_model_shards_its_experts_and_saves_them_whole(text, tmp_path):

@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 from builders import DIM, Stack, assert_same, make_layer, make_stack, snapshot, train_step
+from tiers import further
 from torch import nn
 from torch.testing import assert_close
 
@@ -28,7 +29,8 @@ def usage_of(model, shift=0.0):
 
 
 @pytest.mark.parametrize(
-    ("target", "scale"), [(0.05, 1), (0.05, 100), (0.25, 0.01), (0.5, 100), (0.9, 1), (0.9, 0.01)]
+    ("target", "scale"),
+    [(0.05, 100), (0.25, 0.01), (0.9, 1), *further((0.05, 1), (0.5, 100), (0.9, 0.01))],
 )
 def test_the_budget_holds_in_training_and_on_held_out_data(target, scale):
     model = make_stack(count=24)
@@ -37,13 +39,13 @@ def test_the_budget_holds_in_training_and_on_held_out_data(target, scale):
     assert usage_of(model).compute == pytest.approx(target, rel=0.05)
 
 
-@pytest.mark.parametrize(("target", "scale"), [(0.05, 100), (0.25, 0.01)])
+@pytest.mark.parametrize(("target", "scale"), [(0.05, 100), *further((0.25, 0.01))])
 def test_the_mean_budget_holds_with_the_full_compute_term(target, scale):
     _, computes = train(make_stack(count=24), 250, scale, target_compute=target, compute_weight=1)
     assert computes[200:].mean() == pytest.approx(target, rel=0.02)
 
 
-@pytest.mark.parametrize("target", [0.17, 0.6])
+@pytest.mark.parametrize("target", [0.17, *further(0.6)])
 def test_one_price_serves_unlike_layers_beside_a_top_k_layer(target):
     model = Stack(make_layer(experts="modules"), make_layer(count=16), make_layer("topk", count=8))
     _, computes = train(model, 120, target_compute=target)

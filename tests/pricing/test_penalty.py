@@ -14,6 +14,7 @@ from builders import (
     make_stack,
     snapshot,
 )
+from tiers import further
 from torch.testing import assert_close
 from torch.utils.checkpoint import (
     CheckpointPolicy,
@@ -132,7 +133,9 @@ def live_tensors():
         ("", "penalty"),
     ],
 )
-@pytest.mark.parametrize(("router", "experts"), [("bidding", "stacked"), ("topk", "modules")])
+@pytest.mark.parametrize(
+    ("router", "experts"), [("bidding", "stacked"), *further(("topk", "modules"))]
+)
 def test_memory_is_flat_and_a_forgotten_call_gets_one_warning(router, experts, calls, warning):
     model, x = make_layer(router, experts, count=3), torch.randn(4, DIM)
     controller, counts = LagrangianComputeController(model), []

@@ -5,6 +5,7 @@ import torch
 import transformers as tf
 from architectures import DENSE, TEXT, text
 from builders import assert_same, mlp
+from tiers import further
 from torch import nn
 from torch.testing import assert_close
 
@@ -169,7 +170,7 @@ def test_a_mask_saved_as_an_argument_and_a_depth_opens():
     assert sides(restore(build(), state)) == ["both"] * 2
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, *further(True)])
 def test_an_export_with_free_sizes_keeps_the_mask(strict):
     model, free = (
         quickly(DENSE["bert"][0](), text()),

@@ -164,6 +164,7 @@ def vit():
 
 
 @pytest.mark.onnx
+@pytest.mark.exhaustive
 def test_tokens_bid_in_onnx_and_the_quantiser_leaves_their_bidders(vit, tmp_path):
     path = to_onnx(vit, (torch.zeros(2, 3, 32, 32),), [{0: FREE[0]}], tmp_path / "vit.onnx")
     for samples in 1, 40:
@@ -185,6 +186,7 @@ def test_an_export_heeds_a_write_and_a_copy_between_blocks(vit):
             assert_close(torch.export.export(vit, (x,)).module()(x).logits, vit(x).logits)
 
 
+@pytest.mark.exhaustive
 def test_an_exported_program_holds_more_rounds_for_a_long_padded_input():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(DIM, 2, 8, batch_first=True), 2)
 

@@ -146,13 +146,8 @@ def int8_values_match_the_reference(shape, dtype, activation, bias, layout, thre
 
 
 @pytest.mark.own_device
-@pytest.mark.parametrize(
-    ("lanes", "registers", "pairs"),
-    [
-        (16, 32, 1),
-        *(pytest.param(*each, marks=pytest.mark.exhaustive) for each in [(4, 32, 0), (8, 16, 0)]),
-    ],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("lanes", "registers", "pairs"), [(16, 32, 1), (4, 32, 0), (8, 16, 0)])
 def test_each_vector_width_is_right_and_stays_in_its_buffers(lanes, registers, pairs):
     pytest.importorskip("numba")
     command = [sys.executable, __file__, *map(str, (lanes, registers, pairs))]

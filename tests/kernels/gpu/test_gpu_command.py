@@ -74,6 +74,7 @@ def test_a_part_that_gets_only_the_rest_of_the_time_is_left_for_the_next_run(tmp
 
 
 @pytest.mark.parametrize("case", ["layer", "training", "vit"])
+@pytest.mark.exhaustive
 def test_a_replay_is_compared_with_eager_runs(case, device, capsys):
     gpu_graphs.main(case, 8, device)
     assert "the replay is within" in capsys.readouterr().out

@@ -71,9 +71,8 @@ def stack_bytes(kernel):
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
-@pytest.mark.parametrize(
-    "cases", ["usual", pytest.param("other GPUs", marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("cases", CASES)
 def test_the_kernels_compile_and_fit_in_shared_memory_and_registers(cases):
     command, environment = [sys.executable, __file__, cases], os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)

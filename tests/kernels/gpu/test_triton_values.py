@@ -4,6 +4,7 @@ from builders import assert_same
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_cases import as_views, case, check, job_of, with_gradients
+from tiers import further
 from torch.testing import assert_close
 
 from bidroute.kernels import (
@@ -60,7 +61,9 @@ def test_any_sizes_work(sizes, density, bias, out_dim, bounded):
     check(*job, tolerance=0.01, max_winners=sizes[-1] if bounded else None)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.003), (torch.bfloat16, 0.03)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float16, 0.003), *further((torch.bfloat16, 0.03))]
+)
 @pytest.mark.parametrize("sizes", [(290, 270, 140, 2, 0.9), (200, 128, 128, 2), (150, 8, 8, 33)])
 def test_many_tiles_join_up(sizes, dtype, tolerance):
     check(*case(*sizes, dtype=dtype, bias=True), tolerance)
@@ -79,7 +82,7 @@ def test_autocast_keeps_float32_gradients():
         check(experts, *inputs, tolerance=0.003)
 
 
-@pytest.mark.parametrize("max_winners", [None, 4])
+@pytest.mark.parametrize("max_winners", [None, *further(4)])
 def test_results_repeat_bit_for_bit_also_when_compiled(max_winners):
     experts, x, won, weights = case(30, 20, 12, 4, **HALF)
     compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")

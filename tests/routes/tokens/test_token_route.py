@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers as tf
 from architectures import DENSE, IMAGE, TEXT, images, text
 from builders import assert_same, interrupted_at, snapshot
+from tiers import further
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
@@ -310,6 +311,7 @@ def test_tuning_makes_up_for_what_joining_loses():
     assert tuned < 0.9 * frozen
 
 
+@pytest.mark.exhaustive
 def test_both_beats_tokens_where_experts_help():
     stock, x = Own().eval(), torch.randn(256, 20, 16)
     tokens, both = (
@@ -352,12 +354,7 @@ def test_it_can_be_copied_served_by_threads_and_autocast():
 
 
 @pytest.mark.parametrize(
-    ("name", "fullgraph"),
-    [
-        ("bert", True),
-        pytest.param("vit", True, marks=pytest.mark.exhaustive),
-        pytest.param("bert", False, marks=pytest.mark.exhaustive),
-    ],
+    ("name", "fullgraph"), [("bert", True), *further(("vit", True), ("bert", False))]
 )
 def test_it_compiles_and_budgets_do_not_recompile(name, fullgraph):
     torch.compiler.reset()
