@@ -50,7 +50,7 @@ def _appraise(
 ) -> None:
     """Write one sample's features and bid."""
     sample, length, count = share.number, views.width, views.height // share.total
-    parts = dense(at(features, sample, 0), PARTS, x.width)
+    parts = dense(at(features, sample, 0), features.width // x.width, x.width)
     _pool(rows(x, sample * length, length), rows(views, sample * count, count), parts)
     standing = _standing(bidder, rows(features, sample, 1), classes)
     log = number_at(bidder.level, 0, 0)
@@ -63,7 +63,7 @@ def _appraise(
 @compiled
 def _pool(x: Matrix, views: Matrix, parts: Matrix) -> None:
     """Write each view's sum of the tokens. A part that has no view gets the real ones' maximum."""
-    for part in range(PARTS):
+    for part in range(parts.height):
         summed = part < views.height
         for column in range(0, x.width, LENGTH):
             store(parts, part, column, splat(0) if summed else load(parts, 1, column))

@@ -222,7 +222,7 @@ class DepthAuction(AddedLayer):
         """Whether the fused kernel can appraise `x`. It checks no size itself."""
         if self.stack.outputs > _FEW_OUTPUTS or self.stack.readout.channels_first:
             return False
-        if not cpu.can_read(x, views, way_out.probe) or x.ndim != 3 or x.requires_grad:
+        if x.ndim != 3 or x.requires_grad or not cpu.can_read(x, views, way_out.probe):
             return False
         fitting = x.shape[:2] == views.shape[::2] and len(way_out.probe) == PARTS * x.shape[2]
         return fitting and x.numel() > 0 and x.dtype in cpu.DTYPES
