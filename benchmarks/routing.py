@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from conversion import at, by_length, spread
+from conversion import at, by_length, real_loss, spread
 from jsonargparse import auto_cli
 from prompt_tasks import PROMPT_TASKS
 from tasks import TASKS, Batch, Run, Task, singles, sorted_pieces
@@ -46,12 +46,12 @@ def measure(task: Task, models: dict[str, nn.Module], seconds: float) -> list[di
     quick = {n: partial(by_length, m, 8) if task.unsorted else m for n, m in models.items()}
     for title, batches in task.judged.items():
         answers = {name: [task.answer(m, b) for b in batches] for name, m in quick.items()}
-        scores = {name: task.score(answers[name], answers[first]) for name in models}
-        for name, found in scores.items():
-            full, own = (next(iter(each.values())) for each in (scores[first], found))
+        for name, own in answers.items():
+            found = task.score(own, answers[first])
             rows[name] |= {f"{key}, {title}": f"{value:.4g}" for key, value in found.items()}
-            rows[name][f"loss on {title}, %"] = 100 * (1 - own / full)
-    for title, (run, batches) in workloads(task).items():
+            lost, noise = real_loss(task, own, answers[first])
+            rows[name][f"loss on {title}, %"] = f"{lost:.2f} ± {noise:.2f}"
+    for title, (run, batches) in workloads(task).items() if seconds else ():
         calls = {name: partial(run, model) for name, model in models.items()}
         times = mean_milliseconds(calls, batches, seconds)
         some = spread(batches, 32 if title == "batch 1" else 4)
@@ -72,7 +72,9 @@ def main(
     alone: bool = False,
     options: dict[str, Any] | None = None,
     computes: tuple[float, ...] = (),
+    tried: bool = False,
     seconds: float = 20,
+    seed: int = 0,
     save: str | None = None,
 ) -> None:
     """Print the table.
@@ -86,25 +88,34 @@ def main(
         alone: Whether to search at batch 1.
         options: For `speed_up`, such as '{"routes": ["depth"], "runtime": "torch-int8"}'.
         computes: Other budgets to measure, besides the chosen one.
-        seconds: How long to time each workload for.
+        tried: Whether to measure every budget that the search tried, too.
+        seconds: How long to time each workload for. With 0, only the loss is measured.
+        seed: For the fit, and for which training data is held out.
         save: A folder for the model that `speed_up` leaves.
     """
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     loaded = (TASKS | TEXT_TASKS | PROMPT_TASKS)[task](model, data, split, samples)
     start = time.perf_counter()
     loaded.speed_up(loaded.model, alone, **options or {})
-    chosen = bidroute.report(loaded.model).chosen
+    report = bidroute.report(loaded.model)
+    chosen = report.chosen
     print(f"{hardware()}. speed_up took {time.perf_counter() - start:.0f} s.", flush=True)
     if save:
         loaded.model.save_pretrained(save)
     if not chosen.routes:
         print(f"It chose {chosen.runtime} with no route.")
         return
-    models = {
-        f"{chosen.route} at {compute:.2f} in {chosen.runtime}": at(loaded.model, compute)
-        for compute in (1, chosen.compute, *computes)
+    alike = [
+        row for row in report.rows if (row.route, row.runtime) == (chosen.route, chosen.runtime)
+    ]
+    estimates = {row.compute: 100 * row.loss for row in alike if tried or row == chosen}
+    budgets = {
+        f"{chosen.route} at {compute:.2f} in {chosen.runtime}": compute
+        for compute in (1, *estimates, *computes)
     }
-    print(table(measure(loaded, models, seconds)))
+    models = {name: at(loaded.model, compute) for name, compute in budgets.items()}
+    rows = measure(loaded, models, seconds)
+    print(table([row | {"estimate, %": estimates.get(budgets[row["model"]], "")} for row in rows]))
 
 
 if __name__ == "__main__":

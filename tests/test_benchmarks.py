@@ -22,6 +22,7 @@ import bidroute.hf
 
 pytestmark = [pytest.mark.own_device, pytest.mark.exhaustive]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "good", "film", "and", "bad", "one"]
+SENTENCES = [" ".join(WORDS[5:n] * 11) + " ." for n in range(6, 10)] * 24
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +39,13 @@ def saved(model, folder):
     model.save_pretrained(folder / "stock")
     tf.BertTokenizer({word: i for i, word in enumerate(WORDS)}).save_pretrained(folder / "stock")
     return str(folder / "stock")
+
+
+def reviews(folder):
+    rows = datasets.Dataset.from_dict({"sentence": SENTENCES, "label": [0, 1] * 48})
+    for split in "train", "validation":
+        rows.to_parquet(folder / "rows" / f"{split}.parquet")
+    return str(folder / "rows")
 
 
 def column(printed, name):
@@ -89,14 +97,9 @@ def test_conversion_puts_speed_up_beside_its_rivals(tmp_path, capsys, monkeypatc
     monkeypatch.setattr(
         bidroute.hf, "speed_up", partial(bidroute.hf.speed_up, max_loss=0.3, routes=["tokens"])
     )
-    rows = {
-        "sentence": [" ".join(WORDS[5:n] * 11) + " ." for n in range(6, 10)] * 24,
-        "label": [0, 1] * 48,
-    }
-    for split in "train", "validation":
-        datasets.Dataset.from_dict(rows).to_parquet(tmp_path / "rows" / f"{split}.parquet")
+    rows = reviews(tmp_path)
     model = saved(tf.BertForSequenceClassification(tf.BertConfig(**TEXT)), tmp_path)
-    run = partial(conversion.main, "sentiment", model, str(tmp_path / "rows"), out=tmp_path)
+    run = partial(conversion.main, "sentiment", model, rows, out=tmp_path)
     run(parts=("rivals",), calibration=4)
     request.getfixturevalue("clock")  # Not before: the exporter would trace its hook.
     run(parts=("speed_up", "quality", "speed"), seconds=0)
@@ -105,15 +108,28 @@ def test_conversion_puts_speed_up_beside_its_rivals(tmp_path, capsys, monkeypatc
     assert column(printed, "batch")[0] == "32"
     assert all(float(ratio) > 0 for ratio in column(printed, "ours against it, ×"))
     assert len(column(printed, "fastest rival within 1%")) == 2
-    estimates.main("sentiment", model, str(tmp_path / "rows"), [1, 0.5], 1, steps=2, out=tmp_path)
+    estimates.main("sentiment", model, rows, [1, 0.5], 1, steps=2, out=tmp_path)
     full, half = map(float, column(capsys.readouterr().out, "estimate 0, %")[:2])
     assert half > 1e-3 > full
-    datasets.Dataset.from_dict({"text": rows["sentence"]}).to_parquet(
-        tmp_path / "prose" / "test.parquet"
-    )
-    unusual.main(model, str(tmp_path / "rows"), str(tmp_path / "prose"), samples=8, out=tmp_path)
+    datasets.Dataset.from_dict({"text": SENTENCES}).to_parquet(tmp_path / "prose" / "test.parquet")
+    unusual.main(model, rows, str(tmp_path / "prose"), samples=8, out=tmp_path)
     *_, long, unguarded = map(float, column(capsys.readouterr().out, "compute"))
     assert long > unguarded
+
+
+@pytest.mark.onnx
+@pytest.mark.usefixtures("clock")
+def test_routing_puts_each_budgets_estimate_beside_its_loss(tmp_path, capsys):
+    import routing
+
+    model = saved(tf.BertForSequenceClassification(tf.BertConfig(**TEXT)), tmp_path)
+    options = {"max_loss": 0.3, "routes": ["tokens"], "runtime": "torch"}
+    routing.main("sentiment", model, reviews(tmp_path), options=options, tried=True, seconds=0)
+    printed = capsys.readouterr().out
+    full, *lower = map(float, column(printed, "estimate, %"))
+    assert full == pytest.approx(0, abs=1e-3)
+    assert max(lower) > 1e-3
+    assert column(printed, "loss on sentences, %")[0] == "0.00 ± 0.00"
 
 
 @pytest.mark.onnx
