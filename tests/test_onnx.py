@@ -194,6 +194,7 @@ def test_an_output_that_rounding_can_tip_is_no_difference(tmp_path):
     assert export(model, x, tmp_path / "m.onnx", forward=forward).exists()
 
 
+@pytest.mark.exhaustive
 def test_joined_tokens_fail_on_a_mask_that_does_more_than_hide_padding(tmp_path):
     model = Attending().eval()
     x, real = torch.randn(3, 9, 16), torch.ones(3, 1, 9, 9, dtype=torch.bool)

@@ -30,7 +30,7 @@ def usage_of(model, shift=0.0):
 
 @pytest.mark.parametrize(
     ("target", "scale"),
-    [(0.05, 100), (0.25, 0.01), (0.9, 1), *further((0.05, 1), (0.5, 100), (0.9, 0.01))],
+    [(0.05, 100), *further((0.25, 0.01), (0.9, 1), (0.05, 1), (0.5, 100), (0.9, 0.01))],
 )
 def test_the_budget_holds_in_training_and_on_held_out_data(target, scale):
     model = make_stack(count=24)

@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 import torch
 from builders import DIM, ROUTERS, gradients, make_layer, make_stack, mlp, snapshot
+from tiers import further
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -33,7 +34,7 @@ def train(router, prepare, wrap=None):
 
 
 @pytest.mark.parametrize(
-    ("router", "backend"), [*((r, "aot_eager") for r in ROUTERS), ("bidding", "inductor")]
+    ("router", "backend"), [*((r, "aot_eager") for r in ROUTERS), *further(("bidding", "inductor"))]
 )
 def test_one_full_graph_serves_every_routing_price_and_batch_size(router, backend):
     counter = CompileCounterWithBackend(backend)

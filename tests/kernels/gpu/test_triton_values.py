@@ -64,7 +64,9 @@ def test_any_sizes_work(sizes, density, bias, out_dim, bounded):
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float16, 0.003), *further((torch.bfloat16, 0.03))]
 )
-@pytest.mark.parametrize("sizes", [(290, 270, 140, 2, 0.9), (200, 128, 128, 2), (150, 8, 8, 33)])
+@pytest.mark.parametrize(
+    "sizes", [(200, 128, 128, 2), *further([290, 270, 140, 2, 0.9], [150, 8, 8, 33])]
+)
 def test_many_tiles_join_up(sizes, dtype, tolerance):
     check(*case(*sizes, dtype=dtype, bias=True), tolerance)
 
