@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 import transformers as tf
@@ -122,6 +123,11 @@ def test_help_imports_no_torch():
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "--max-loss" in output
     assert output.split()[-1] == "False"
+
+
+def test_the_version_is_the_installed_one():
+    result = run("--version")
+    assert (result.exit_code, result.stdout) == (0, f"bidroute {metadata.version('bidroute')}\n")
 
 
 def test_a_missing_extra_is_named_with_its_install_command(monkeypatch):
