@@ -32,7 +32,7 @@ def in_onnx(model: nn.Module, images: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def main(
-    compute: float = 0.069,
+    compute: float = 0.072,
     widths: tuple[int, int] = (48, 64),
     share: float = 0.73,
     seconds: float = 20,
