@@ -29,6 +29,7 @@ pytestmark = pytest.mark.own_device
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
+@pytest.mark.exhaustive  # CI runs the script itself.
 def test_the_quickstart_gives_hard_inputs_more_compute():
     result = runpy.run_path(EXAMPLES / "quickstart.py", run_name="__main__")
     winners, hard = result["winners"], result["hard"]
@@ -141,6 +142,7 @@ def test_the_language_model_learns_and_prints_its_passage(text, tmp_path, capsys
     assert "a good film, [bold] and" in capsys.readouterr().out
 
 
+@pytest.mark.exhaustive
 def test_the_language_model_runs_on_two_ranks(text, tmp_path):
     options = "--data", text, "--out", tmp_path, "--steps=5"
     assert script_on_two_ranks(small_language_model.__file__, *options).count("Validation") == 1

@@ -259,7 +259,7 @@ def test_audio_may_be_of_unequal_lengths_and_the_model_of_16_bits():
 
 
 @pytest.mark.parametrize(
-    "draft", ["assistant_model", None, *further("prompt_lookup_num_tokens", "do_sample")]
+    "draft", [None, *further("assistant_model", "prompt_lookup_num_tokens", "do_sample")]
 )
 def test_every_token_is_judged_however_it_is_written(draft):
     build, draw = DENSE["gpt2"]

@@ -175,6 +175,7 @@ def test_tokens_bid_in_onnx_and_the_quantiser_leaves_their_bidders(vit, tmp_path
     assert operators(int8)["MatMulInteger"] == sum(isinstance(m, nn.Linear) for m in vit.modules())
 
 
+@pytest.mark.exhaustive
 def test_an_export_heeds_a_write_and_a_copy_between_blocks(vit):
     x, first = torch.randn(2, 3, 32, 32), vit.vit.layers[0]
 
@@ -201,6 +202,7 @@ def test_an_exported_program_holds_more_rounds_for_a_long_padded_input():
         assert_close(exported(**(inputs := batch(lengths))), model(**inputs))
 
 
+@pytest.mark.exhaustive
 def test_a_list_of_modules_keeps_its_routing():
     layer = make_layer(experts="modules").eval()
     exported = torch.export.export(layer, (torch.randn(4, DIM),), dynamic_shapes=[{0: FREE[0]}])

@@ -48,6 +48,7 @@ def test_views_with_a_separate_gate_work(layout):
         assert (ours - theirs).norm() <= 0.005 * theirs.norm()
 
 
+@pytest.mark.exhaustive
 @settings(max_examples=20)
 @given(
     sizes=st.tuples(st.integers(0, 40), st.integers(2, 70), st.integers(2, 70), st.integers(1, 9)),

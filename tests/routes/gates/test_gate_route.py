@@ -152,6 +152,7 @@ def test_an_offloaded_model_gets_a_dial(tmp_path):
     assert_close(offloaded(**batch).logits, stock(**batch).logits)
 
 
+@pytest.mark.exhaustive
 def test_it_compiles_as_one_graph():
     model, tokens = with_a_dial(), text()["input_ids"]
     set_compute(model, 0.3)

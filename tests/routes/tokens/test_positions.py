@@ -219,7 +219,7 @@ def test_documents_that_lie_end_to_end_are_not_joined():
         assert_close(model(**batch).logits, stock(**batch).logits)
 
 
-@pytest.mark.parametrize("name", ["llama", *further("maskless")])
+@pytest.mark.parametrize("name", further("llama", "maskless"))
 def test_a_graph_gives_the_same(name):
     _, model, batch = pair(name)
     with torch.no_grad():

@@ -184,6 +184,7 @@ def test_fixed_counts_spend_the_budget_whatever_the_company(bert, compute):
 
 
 @torch.no_grad()
+@pytest.mark.exhaustive
 def test_fixed_counts_compile_to_one_graph_of_known_shapes(bert):
     torch.compiler.reset()
     batch = padded([20, 9])
