@@ -102,9 +102,13 @@ def fastest_cuts(models: dict[str, Rival], batches: list[Batch], out: Path) -> d
 def real_loss(task: Task, ours: list[Any], stock: list[Any]) -> tuple[float, float]:
     """In percent of the task's first measure, with a standard error between the batches."""
 
+    def score(answers: list[Any]) -> float:
+        return next(iter(task.score(answers, stock).values()))
+
+    full = score(stock)
+
     def lost(answers: list[Any]) -> float:
-        mine, theirs = (next(iter(task.score(each, stock).values())) for each in (answers, stock))
-        return 100 - 100 * mine / theirs
+        return 100 - 100 * score(answers) / full
 
     parts = [lost([*stock[:at], own, *stock[at + 1 :]]) for at, own in enumerate(ours)]
     return lost(ours), statistics.pstdev(parts) * len(parts) ** 0.5

@@ -9,7 +9,6 @@ import torch
 import transformers as tf
 from architectures import IMAGE, TEXT, images
 from builders import assert_same
-from tiers import further
 from torch import nn
 from torch.testing import assert_close
 
@@ -219,7 +218,8 @@ def test_documents_that_lie_end_to_end_are_not_joined():
         assert_close(model(**batch).logits, stock(**batch).logits)
 
 
-@pytest.mark.parametrize("name", further("llama", "maskless"))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["llama", "maskless"])
 def test_a_graph_gives_the_same(name):
     _, model, batch = pair(name)
     with torch.no_grad():

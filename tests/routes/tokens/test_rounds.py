@@ -183,8 +183,8 @@ def test_fixed_counts_spend_the_budget_whatever_the_company(bert, compute):
     assert bert.encoder.layer[0].token_auction.fixed is None
 
 
-@torch.no_grad()
 @pytest.mark.exhaustive
+@torch.no_grad()
 def test_fixed_counts_compile_to_one_graph_of_known_shapes(bert):
     torch.compiler.reset()
     batch = padded([20, 9])
